@@ -1,0 +1,1 @@
+"""Hard limits, budgets, network policy and a circuit breaker for AI agent sandboxes."""

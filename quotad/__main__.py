@@ -1,0 +1,3 @@
+from quotad.cli.main import main
+
+main()

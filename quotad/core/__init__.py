@@ -1,0 +1,1 @@
+"""Sessions, budgets and the breaker. No I/O and no clock: time is passed in."""

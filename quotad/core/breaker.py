@@ -1,0 +1,96 @@
+"""The circuit breaker, as two tables.
+
+A session's breaker is in one position. `_MOVES` says where each input takes it, and `POSTURE` says what
+each position demands of the kernel. The enforcer never acts on an input: it moves the breaker, then makes
+the kernel match the posture. So a trip, a restart in the middle of one and a repair of drift are all the
+same operation.
+
+Two things hold for any sequence of inputs: only RESUME ever loosens the posture, and nothing leaves CLOSED.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from quotad.errors import Refused
+
+
+class Position(StrEnum):
+    RUNNING = "running"
+    PAUSED_BY_HAND = "paused_by_hand"
+    PAUSED_BY_EDIT = "paused_by_edit"
+    ISOLATED = "isolated"
+    PAUSED = "paused"
+    TERMINATED = "terminated"
+    CLOSED = "closed"
+
+
+class Input(StrEnum):
+    BREACH_ISOLATE = "breach_isolate"
+    BREACH_PAUSE = "breach_pause"
+    BREACH_TERMINATE = "breach_terminate"
+    EDIT = "edit"  # A new policy put the session in breach. That must destroy nothing.
+    GRACE_OVER = "grace_over"
+    PAUSE = "pause"
+    TERMINATE = "terminate"
+    RESUME = "resume"
+    CLOSE = "close"
+
+
+SessionState = Literal["open", "tripped", "closed"]
+Hold = Literal["none", "isolate", "pause", "terminate"]
+
+
+@dataclass(frozen=True)
+class Posture:
+    state: SessionState
+    hold: Hold
+
+    @property
+    def cut(self) -> bool:
+        return self.hold != "none"
+
+
+POSTURE = {
+    Position.RUNNING: Posture("open", "none"),
+    Position.PAUSED_BY_HAND: Posture("open", "pause"),
+    Position.PAUSED_BY_EDIT: Posture("tripped", "pause"),
+    Position.ISOLATED: Posture("tripped", "isolate"),
+    Position.PAUSED: Posture("tripped", "pause"),
+    Position.TERMINATED: Posture("tripped", "terminate"),
+    Position.CLOSED: Posture("closed", "terminate"),
+}
+
+_BY_HAND = {
+    Input.TERMINATE: Position.TERMINATED,
+    Input.RESUME: Position.RUNNING,
+    Input.CLOSE: Position.CLOSED,
+}
+
+# An input that a row leaves out changes nothing.
+_MOVES: dict[Position, dict[Input, Position]] = {
+    Position.RUNNING: {
+        **_BY_HAND,
+        Input.BREACH_ISOLATE: Position.ISOLATED,
+        Input.BREACH_PAUSE: Position.PAUSED,
+        Input.BREACH_TERMINATE: Position.TERMINATED,
+        Input.EDIT: Position.PAUSED_BY_EDIT,
+        Input.PAUSE: Position.PAUSED_BY_HAND,
+    },
+    Position.PAUSED_BY_HAND: _BY_HAND,
+    Position.PAUSED_BY_EDIT: _BY_HAND,
+    Position.ISOLATED: {**_BY_HAND, Input.PAUSE: Position.PAUSED, Input.GRACE_OVER: Position.TERMINATED},
+    Position.PAUSED: {**_BY_HAND, Input.GRACE_OVER: Position.TERMINATED},
+    Position.TERMINATED: _BY_HAND,
+    Position.CLOSED: {},
+}
+
+
+def move(position: Position, given: Input) -> Position:
+    if position is Position.CLOSED and given in (Input.PAUSE, Input.TERMINATE, Input.RESUME):
+        raise Refused(f"cannot {given} a closed session; start the job under a new session id")
+    return _MOVES[position].get(given, position)
+
+
+def reacts_to(position: Position, given: Input) -> bool:
+    return given in _MOVES[position]

@@ -1,0 +1,164 @@
+"""One agent's job: its totals, its exceptions and its breaker."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, PrivateAttr, field_serializer
+
+from quotad.core import breaker, budgets
+from quotad.core.breaker import Input, Position, Posture
+from quotad.core.budgets import Breach
+from quotad.core.overrides import Override, apply_overrides
+from quotad.errors import Refused
+from quotad.policy.schema import Profile
+from quotad.policy.units import describe
+
+
+class Step(BaseModel):
+    """One act of containment, and what reading it back showed."""
+
+    step: str
+    result: Literal["done", "failed"]
+    sandbox: str | None = None
+    detail: str | None = None
+    seconds: float
+    """From the decision to the read-back."""
+
+
+class Trip(BaseModel):
+    rule: str
+    limit: float | None
+    used: float | None
+    cause: str | None
+    action: breaker.Hold
+    at: float
+    steps: list[Step] = []
+
+
+class Session(BaseModel):
+    id: str
+    labels: dict[str, str] = {}
+    chosen_profile: str | None = None
+    """The launcher's `--profile`. Without it, each policy is matched against the labels afresh."""
+    profile: Profile
+    policy_sha256: str
+    opened_at: float
+    closes_when_idle: bool = False
+    position: Position = Position.RUNNING
+    trip: Trip | None = None
+    overrides: list[Override] = []
+    used: dict[str, float] = {}
+    """Only what could be measured."""
+    stopped_at: dict[str, float] = {}
+    warned_at: dict[str, float] = {}
+    observed_at: dict[str, float] = {}
+    """For these three: by budget, the limit at which it happened. A new limit arms it again."""
+
+    _effective: Profile | None = PrivateAttr(None)
+
+    @field_serializer("profile")
+    def _write_profile(self, profile: Profile) -> dict[str, Any]:
+        return profile.as_written()
+
+    @property
+    def posture(self) -> Posture:
+        return breaker.POSTURE[self.position]
+
+    @property
+    def effective(self) -> Profile:
+        """The profile with the overrides applied."""
+        if self._effective is None:
+            self._effective = apply_overrides(self.profile, self.overrides)
+        return self._effective
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return budgets.limits_of(self.effective.budgets)
+
+    def set_profile(self, profile: Profile, policy_sha256: str) -> None:
+        self.profile, self.policy_sha256, self._effective = profile, policy_sha256, None
+
+    def add_override(self, override: Override) -> None:
+        overrides = [*(each for each in self.overrides if not override.replaces(each)), override]
+        self._effective = apply_overrides(self.profile, overrides)
+        self.overrides = overrides
+
+    def expire_overrides(self, now: float) -> list[Override]:
+        expired = [each for each in self.overrides if each.expires_at <= now]
+        if expired:
+            self.overrides = [each for each in self.overrides if each.expires_at > now]
+            self._effective = None
+        return expired
+
+    def charge(self, name: str, amount: float) -> None:
+        self.used[name] = self.used.get(name, 0) + max(amount, 0)
+
+    def breaches(self) -> list[Breach]:
+        return budgets.breaches(self.limits, self.used, self.stopped_at)
+
+    def next_marks(self) -> dict[str, float]:
+        """For each budget, the total at which something is next due: its warning, then its limit."""
+        share = self.effective.breaker.warn_at
+        return {
+            name: limit if self.warned_at.get(name) == limit else limit * share
+            for name, limit in self.limits.items()
+        }
+
+    def take_warnings(self) -> list[Breach]:
+        """The budgets that have newly reached `warn_at`."""
+        limits = self.limits
+        due = [
+            name
+            for name, mark in self.next_marks().items()
+            if self.warned_at.get(name) != limits[name] and self.used.get(name, 0) >= mark > 0
+        ]
+        self.warned_at |= {name: limits[name] for name in due}
+        return [Breach(f"budgets.{name}", limits[name], self.used[name]) for name in due]
+
+    def take_observations(self) -> list[Breach]:
+        """The budgets that would newly have tripped an enforced session."""
+        fresh = [breach for breach in self.breaches() if self.observed_at.get(breach.rule) != breach.limit]
+        self.observed_at |= {breach.rule: breach.limit or 0 for breach in fresh}
+        return fresh
+
+    def check_admits_sandboxes(self) -> None:
+        if self.position is Position.CLOSED:
+            raise Refused(f"session {self.id} is closed; start the job under a new session id")
+        if self.position is not Position.RUNNING:
+            why = f"tripped by {self.trip.rule}" if self.trip else "paused"
+            raise Refused(f"session {self.id} is {why}; see `quotad status {self.id}`, then `quotad resume`")
+        self.check_within_budgets()
+
+    def check_within_budgets(self) -> None:
+        for breach in [] if self.effective.observes else self.breaches():
+            raise Refused(
+                f"{breach.rule} is exhausted ({describe(breach.rule, breach.used or 0)} of "
+                f"{describe(breach.rule, breach.limit or 0)}); raise it first: "
+                f"quotad override {self.id} {breach.rule} VALUE --ttl 1h --reason TEXT"
+            )
+
+    def move(self, given: Input, now: float, breach: Breach | None = None) -> bool:
+        """Give the breaker an input. True if that changed its position."""
+        position = breaker.move(self.position, given)
+        if given is Input.RESUME:
+            self.check_within_budgets()
+            self.trip = None
+        if position is self.position:
+            return False
+        self.position = position
+        if self.posture.state == "tripped":
+            if self.trip is None:
+                breach = breach or Breach("manual")
+                self.trip = Trip(**vars(breach), action=self.posture.hold, at=now)
+            self.trip.action = self.posture.hold
+        return True
+
+    def grace_ends_at(self) -> float | None:
+        grace = self.effective.breaker.terminate_after
+        if self.trip and grace and breaker.reacts_to(self.position, Input.GRACE_OVER):
+            return self.trip.at + grace
+        return None
+
+    def next_appointment(self) -> float | None:
+        """When an override expires or the grace period ends, whichever is first."""
+        times = [self.grace_ends_at(), *(override.expires_at for override in self.overrides)]
+        return min((time for time in times if time is not None), default=None)

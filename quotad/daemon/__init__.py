@@ -1,0 +1,1 @@
+"""The enforcer: the loop that joins policy, core, kernel and store."""

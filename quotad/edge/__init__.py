@@ -1,0 +1,1 @@
+"""The unprivileged process that sandboxes talk to: DNS and the name check."""

@@ -1,0 +1,1 @@
+"""cgroups, nftables, links and eBPF."""

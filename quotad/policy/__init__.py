@@ -1,0 +1,1 @@
+"""The policy file: its schema, its units, and what it says about a destination."""

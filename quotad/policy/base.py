@@ -1,0 +1,75 @@
+"""What every section of the policy has in common, and the field types that carry units."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    SerializationInfo,
+    WithJsonSchema,
+)
+
+from quotad.policy import units
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    def as_written(self) -> dict[str, Any]:
+        """The section with its units spelled out. Validating the result gives an equal section."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, context="written")
+
+    def as_numbers(self) -> dict[str, Any]:
+        """The section in seconds and bytes."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def scalar(value: object) -> str:
+    if isinstance(value, dict | list | tuple):
+        raise ValueError("expected a single value here, not a list or a mapping")
+    return str(value)
+
+
+def _reads(parse: Callable[[str], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(scalar(value)))
+
+
+def _writes(spell: Callable[[float], int | str]) -> PlainSerializer:
+    def serialize(value: float, info: SerializationInfo) -> float | int | str:
+        return spell(value) if info.context == "written" else value
+
+    return PlainSerializer(serialize, return_type=Any)
+
+
+def _looks_like(*examples: str | int) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
+
+
+def _not_zero(value: float) -> float:
+    if not value:
+        raise ValueError("zero would allow nothing at all; to set no limit, leave the key out")
+    return value
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+NotZero = AfterValidator(_not_zero)
+AnyCase = BeforeValidator(lambda value: scalar(value).strip().lower())
+OneOrMany = BeforeValidator(_as_list)
+
+Size = Annotated[int, _reads(units.parse_size), _writes(units.format_size), _looks_like("2Gi", "500 MB")]
+Rate = Annotated[
+    int, _reads(units.parse_rate), NotZero, _writes(units.format_rate), _looks_like("100MiB/s", "50Mbit/s")
+]
+Duration = Annotated[
+    float, _reads(units.parse_duration), NotZero, _writes(units.format_duration), _looks_like("30m", "1h30m")
+]
+Cores = Annotated[float, _reads(units.parse_cores), _writes(units.format_cores), _looks_like(2, "500m")]
+Count = Annotated[int, _reads(units.parse_count), _looks_like(500, "10k")]
+Percent = Annotated[float, _reads(units.parse_percent), _writes(units.format_percent), _looks_like("80%")]

@@ -1,0 +1,151 @@
+"""The policy file's shape."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from quotad.errors import Refused
+from quotad.policy.base import AnyCase, Cores, Count, Duration, NotZero, Percent, Rate, Section, Size, scalar
+from quotad.policy.network import NetworkPolicy
+
+Action = Literal["pause", "isolate", "terminate"]
+
+_PID_MAX_LIMIT = 4 * 1024 * 1024
+
+
+def _check_identifier(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]{0,252}", text):
+        raise ValueError(
+            f"{text[:64]!r} is not a valid name; use up to 253 letters, digits and _ . : @ / -, "
+            "starting with a letter or digit"
+        )
+    return text
+
+
+def _check_memory(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError("no program starts in under 1MiB; write a size such as 512MiB")
+    return size
+
+
+def _check_pids(count: int) -> int:
+    if count > _PID_MAX_LIMIT:
+        raise ValueError(f"the kernel allows at most {_PID_MAX_LIMIT}; to set no limit, leave the key out")
+    return count
+
+
+def _check_version(value: object) -> int:
+    if scalar(value) not in {"1", "1.0"}:
+        raise ValueError(f"this quotad reads version 1, not {value!r}; write `version: 1`")
+    return 1
+
+
+Identifier = Annotated[str, AfterValidator(_check_identifier)]
+Labels = Annotated[dict[Identifier, Annotated[str, Field(max_length=256)]], Field(max_length=64)]
+
+
+class Limits(Section):
+    """Ceilings that the kernel holds on each sandbox at every instant. An omitted key sets no limit."""
+
+    cpu: Cores | None = None
+    """Cores."""
+    memory: Annotated[Size, AfterValidator(_check_memory)] | None = None
+    """Memory, with no swap. Past it, the kernel kills a process in the sandbox."""
+    pids: Annotated[Count, NotZero, AfterValidator(_check_pids)] | None = None
+    """Processes and threads."""
+    disk_io: Rate | None = None
+    """Read rate and write rate, on each disk."""
+    bandwidth: Rate | None = None
+    """Network rate, in each direction."""
+
+
+class Budgets(Section):
+    """Totals over a session. Reaching one trips the breaker. An omitted key sets no budget."""
+
+    cpu_time: Duration | None = None
+    """CPU time, summed over cores."""
+    wall_time: Duration | None = None
+    """Time during which any sandbox runs. Paused time does not count."""
+    disk_written: Annotated[Size, NotZero] | None = None
+    """Bytes written to disk, or waiting in memory to be."""
+    network_sent: Size | None = None
+    """Bytes sent, headers included."""
+    network_received: Size | None = None
+    """Bytes received on flows that the sandbox opened, headers included."""
+    connections: Count | None = None
+    """New outbound flows, denied ones included."""
+
+
+class Breaker(Section):
+    """What happens when a budget is reached."""
+
+    action: Annotated[Action, AnyCase] = "pause"
+    """Each cuts the network. `pause` freezes, `isolate` leaves 1% of a core, `terminate` kills."""
+    warn_at: Percent = 0.8
+    """Record a warning at this share of a budget."""
+    terminate_after: Duration | None = None
+    """Terminate a session that has been tripped this long. Omitted: never."""
+
+
+class Profile(Section):
+    name: Identifier
+    """Shown in `status`, and chosen by `--profile`."""
+    match: Labels = {}
+    """Labels that a session must all have. Omitted: any session."""
+    mode: Annotated[Literal["enforce", "observe"], AnyCase] = "enforce"
+    """`observe` records what would have happened. Only metadata addresses stay blocked."""
+    on_daemon_loss: Annotated[Literal["cut", "continue"], AnyCase] = "cut"
+    """Whether the kernel cuts the network once the daemon's lease lapses."""
+    limits: Limits = Limits()
+    budgets: Budgets = Budgets()
+    network: NetworkPolicy = NetworkPolicy()
+    breaker: Breaker = Breaker()
+
+    @property
+    def observes(self) -> bool:
+        return self.mode == "observe"
+
+
+class Misplaced(ValueError):
+    """A fault found by comparing profiles, with the path of the one to change."""
+
+    def __init__(self, message: str, *path: str | int) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class Policy(Section):
+    """A quotad policy."""
+
+    version: Annotated[Literal[1], BeforeValidator(_check_version)]
+    profiles: Annotated[tuple[Profile, ...], Field(max_length=256)]
+    """A session gets the first profile that matches its labels. If none does, it is refused."""
+
+    @model_validator(mode="after")
+    def _check_profiles(self) -> Self:
+        if not self.profiles:
+            raise Misplaced("there are no profiles; add one, such as `- name: default`", "profiles")
+        for index, profile in enumerate(self.profiles):
+            for earlier in self.profiles[:index]:
+                if earlier.name == profile.name:
+                    raise Misplaced(f"two profiles are named {profile.name}; rename one", "profiles", index)
+                # One with no `match` can still be chosen by name.
+                if profile.match and earlier.match.items() <= profile.match.items():
+                    raise Misplaced(
+                        f"{profile.name} can never match, as {earlier.name} takes its sessions first; "
+                        f"move it above {earlier.name}",
+                        "profiles",
+                        index,
+                    )
+        return self
+
+    def select(self, labels: Mapping[str, str], name: str | None = None) -> Profile:
+        """The profile of that name, or else the first that matches the labels."""
+        for profile in self.profiles:
+            if profile.name == name or (name is None and profile.match.items() <= labels.items()):
+                return profile
+        known = ", ".join(profile.name for profile in self.profiles)
+        wanted = f"is named {name!r}" if name else f"matches the labels {dict(labels)}"
+        raise Refused(f"no profile {wanted}; choose one of {known} with --profile or --label")

@@ -1,0 +1,1 @@
+"""Finding a sandbox that something else started."""
