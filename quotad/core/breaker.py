@@ -37,6 +37,16 @@ class Input(StrEnum):
     CLOSE = "close"
 
 
+# A person's command is carried out and recorded even when the breaker is already there.
+BY_HAND = (Input.PAUSE, Input.TERMINATE, Input.RESUME, Input.CLOSE)
+EVENT_FOR = {
+    Input.PAUSE: "paused",
+    Input.TERMINATE: "terminated",
+    Input.GRACE_OVER: "terminated",
+    Input.RESUME: "resumed",
+    Input.CLOSE: "closed",
+}
+
 SessionState = Literal["open", "tripped", "closed"]
 Hold = Literal["none", "isolate", "pause", "terminate"]
 
@@ -61,7 +71,7 @@ POSTURE = {
     Position.CLOSED: Posture("closed", "terminate"),
 }
 
-_BY_HAND = {
+_ALWAYS = {
     Input.TERMINATE: Position.TERMINATED,
     Input.RESUME: Position.RUNNING,
     Input.CLOSE: Position.CLOSED,
@@ -70,18 +80,18 @@ _BY_HAND = {
 # An input that a row leaves out changes nothing.
 _MOVES: dict[Position, dict[Input, Position]] = {
     Position.RUNNING: {
-        **_BY_HAND,
+        **_ALWAYS,
         Input.BREACH_ISOLATE: Position.ISOLATED,
         Input.BREACH_PAUSE: Position.PAUSED,
         Input.BREACH_TERMINATE: Position.TERMINATED,
         Input.EDIT: Position.PAUSED_BY_EDIT,
         Input.PAUSE: Position.PAUSED_BY_HAND,
     },
-    Position.PAUSED_BY_HAND: _BY_HAND,
-    Position.PAUSED_BY_EDIT: _BY_HAND,
-    Position.ISOLATED: {**_BY_HAND, Input.PAUSE: Position.PAUSED, Input.GRACE_OVER: Position.TERMINATED},
-    Position.PAUSED: {**_BY_HAND, Input.GRACE_OVER: Position.TERMINATED},
-    Position.TERMINATED: _BY_HAND,
+    Position.PAUSED_BY_HAND: _ALWAYS,
+    Position.PAUSED_BY_EDIT: _ALWAYS,
+    Position.ISOLATED: {**_ALWAYS, Input.PAUSE: Position.PAUSED, Input.GRACE_OVER: Position.TERMINATED},
+    Position.PAUSED: {**_ALWAYS, Input.GRACE_OVER: Position.TERMINATED},
+    Position.TERMINATED: _ALWAYS,
     Position.CLOSED: {},
 }
 

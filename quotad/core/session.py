@@ -31,6 +31,8 @@ class Trip(BaseModel):
     cause: str | None
     action: breaker.Hold
     at: float
+    grace: float | None = None
+    """`terminate_after` as it was at the trip. A later policy can lengthen it, but not shorten it."""
     steps: list[Step] = []
 
 
@@ -48,6 +50,8 @@ class Session(BaseModel):
     overrides: list[Override] = []
     used: dict[str, float] = {}
     """Only what could be measured."""
+    wall_counted_to: float | None = None
+    """The monotonic time up to which `wall_time` is charged; None while nothing runs."""
     stopped_at: dict[str, float] = {}
     warned_at: dict[str, float] = {}
     observed_at: dict[str, float] = {}
@@ -92,6 +96,11 @@ class Session(BaseModel):
     def charge(self, name: str, amount: float) -> None:
         self.used[name] = self.used.get(name, 0) + max(amount, 0)
 
+    def count_wall_time(self, monotonic: float, running: bool) -> None:
+        """Charge the time since the last call if it was running then, and note whether it is now."""
+        self.charge("wall_time", monotonic - self.wall_counted_to if self.wall_counted_to is not None else 0)
+        self.wall_counted_to = monotonic if running else None
+
     def breaches(self) -> list[Breach]:
         return budgets.breaches(self.limits, self.used, self.stopped_at)
 
@@ -99,8 +108,7 @@ class Session(BaseModel):
         """For each budget, the total at which something is next due: its warning, then its limit."""
         share = self.effective.breaker.warn_at
         return {
-            name: limit if self.warned_at.get(name) == limit else limit * share
-            for name, limit in self.limits.items()
+            name: limit if self.warned_at.get(name) == limit else limit * share for name, limit in self.limits.items()
         }
 
     def take_warnings(self) -> list[Breach]:
@@ -148,14 +156,19 @@ class Session(BaseModel):
         if self.posture.state == "tripped":
             if self.trip is None:
                 breach = breach or Breach("manual")
-                self.trip = Trip(**vars(breach), action=self.posture.hold, at=now)
+                self.trip = Trip(
+                    **vars(breach),
+                    action=self.posture.hold,
+                    at=now,
+                    grace=self.effective.breaker.terminate_after,
+                )
             self.trip.action = self.posture.hold
         return True
 
     def grace_ends_at(self) -> float | None:
         grace = self.effective.breaker.terminate_after
-        if self.trip and grace and breaker.reacts_to(self.position, Input.GRACE_OVER):
-            return self.trip.at + grace
+        if self.trip and self.trip.grace and grace and breaker.reacts_to(self.position, Input.GRACE_OVER):
+            return self.trip.at + max(self.trip.grace, grace)
         return None
 
     def next_appointment(self) -> float | None:

@@ -126,7 +126,9 @@ def _flatten(node: _Node, path: KeyPath, lines: dict[KeyPath, int]) -> Any:
 
 
 def dotted(path: KeyPath) -> str:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part if part.isprintable() else ascii(part)}" for part in path)
+    parts = (
+        f"[{part}]" if isinstance(part, int) else f".{part if part.isprintable() else ascii(part)}" for part in path
+    )
     return "".join(parts).removeprefix(".")
 
 

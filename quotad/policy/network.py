@@ -1,5 +1,6 @@
 """The `network` section: destinations, sources and ports."""
 
+import hashlib
 import re
 from collections import defaultdict
 from functools import cached_property
@@ -195,6 +196,10 @@ class NetworkPolicy(Section):
     """The only way to a private address, a neighbour or the node."""
     inbound: Annotated[tuple[Source, ...], OneOrMany] = ()
     """Callers that may open a connection to the sandbox."""
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @cached_property
     def name_rules(self) -> dict[str, list[Destination]]:

@@ -1,0 +1,47 @@
+# Each target installs what it needs. Those that use the kernel run under sudo.
+BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
+PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
+
+.PHONY: demo test test-fast test-kernel test-vm lint bench install
+
+demo: .venv/ready
+	@scripts/install-packages vm
+	@$(SUDO) $(BIN)/python -m tests.lab.vm $(BIN)/python -m demo.demo
+
+test: test-fast test-kernel test-vm
+
+test-fast: lint
+	$(PYTEST) tests/unit
+
+lint: .venv/ready
+	$(BIN)/ruff format --check -q .
+	$(BIN)/ruff check -q .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-kernel: .venv/ready
+	@scripts/install-packages vm test
+	$(SUDO) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kernel
+
+# The VM has every cgroup v2 controller and an older kernel, so the packet path is tested there again.
+test-vm: .venv/ready
+	@scripts/install-packages vm test
+	$(SUDO) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
+
+bench: .venv/ready
+	@scripts/install-packages vm bench
+	@$(SUDO) $(BIN)/python -m bench $(ONLY)
+
+install:
+	@scripts/install-packages
+	$(SUDO) /usr/bin/python3 -m venv /opt/quotad
+	$(SUDO) /opt/quotad/bin/pip install -q .
+	$(SUDO) ln -sf /opt/quotad/bin/quotad /usr/local/bin/quotad
+
+# The system's Python, because unprivileged test workloads must be able to run it.
+.venv/ready: pyproject.toml
+	@scripts/install-packages
+	/usr/bin/python3 -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
+	@touch $@

@@ -1,0 +1,52 @@
+"""Printing. Labels, names and reasons come from users and sandboxes, so nothing reaches a terminal unescaped."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, TypeVar
+
+import typer
+
+from quotad.errors import BadInput
+
+Shown = TypeVar("Shown")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with seconds and bytes as plain numbers.")]
+LabelOptions = Annotated[
+    list[str] | None, typer.Option("--label", metavar="K=V", help="Chooses the profile. Repeatable.")
+]
+ProfileOption = Annotated[str | None, typer.Option("--profile", help="Use this profile, whatever the labels.")]
+
+
+def inert(text: object) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def say(lines: Iterable[str]) -> None:
+    sys.stdout.writelines(inert(line) + "\n" for line in lines)
+
+
+def complain(message: object) -> None:
+    print("quotad: " + "\n".join(map(inert, str(message).split("\n"))), file=sys.stderr)
+
+
+def show(data: Shown, as_json: bool, render: Callable[[Shown], Iterable[str]]) -> None:
+    if as_json:
+        print(json.dumps(data, indent=2))
+    else:
+        say(render(data))
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def parse_labels(pairs: list[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not equals or labels.setdefault(key, value) != value:
+            raise BadInput(f"--label {pair!r}: write each label once, as KEY=VALUE")
+    return labels

@@ -1,0 +1,115 @@
+"""The daemon's answers as text for people."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from quotad.cli.output import table
+from quotad.client import Sandbox, Status, Step, Trip
+from quotad.policy.units import describe
+
+_HITS = {"limits.memory": "processes killed", "limits.pids": "forks refused"}
+_UNSHOWN = {"seq", "at", "kind", "session", "policy_sha256", "host", "port", "protocol", "first_at"}
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def state_of(status: Status) -> str:
+    return "paused" if status["paused_by_hand"] else status["state"]
+
+
+def trip_cause(trip: Trip) -> str:
+    rule = trip["rule"]
+    if trip["limit"] is not None and trip["used"] is not None:
+        return f"{rule}: used {describe(rule, trip['used'])} of {describe(rule, trip['limit'])}"
+    return f"{rule}: {trip['cause']}" if trip["cause"] else "a person's command"
+
+
+def step_text(step: Step) -> str:
+    what = " ".join(filter(None, (step["step"], step.get("sandbox"))))
+    detail = f" ({step['detail']})" if step.get("detail") else ""
+    return f"{what}: {step['result']} after {step['seconds'] * 1000:.1f} ms{detail}"
+
+
+def hits(rule: str, count: int) -> str:
+    return f"{_HITS[rule]}: {count}"
+
+
+def _sandbox(sandbox: Sandbox) -> Iterator[str]:
+    yield f"sandbox {sandbox['id']}: {sandbox['state']}  {' '.join(sandbox['addresses'])}"
+    rows = []
+    for rule, control in sandbox["controls"].items():
+        count = sandbox["limit_hits"].get(rule)
+        note = control.get("cause") or (f"hit: {hits(rule, count)}" if count else "")
+        if sandbox["state"] != "exited" or note:
+            rows.append((rule, describe(rule, control["limit"]) if "limit" in control else "", control["state"], note))
+    yield from table(rows, "  ")
+
+
+def session(status: Status) -> Iterator[str]:
+    mode = ", observed only" if status["mode"] == "observe" else ""
+    yield f"session {status['session']}: {state_of(status)}  (profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]})"
+    if status["labels"]:
+        yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
+    if trip := status["trip"]:
+        yield f"tripped at {moment(trip['at'])} by {trip_cause(trip)}; action: {trip['action']}"
+        yield from (f"  {step_text(step)}" for step in trip["steps"])
+        if trip["terminate_at"]:
+            yield f"  will be terminated at {moment(trip['terminate_at'])}"
+    rows = [("BUDGET", "USED", "LIMIT")]
+    for name, used in status["used"].items():
+        limit = status["budgets"].get(name)
+        rows.append(
+            (
+                name,
+                "unavailable" if used is None else describe(name, used),
+                "-" if limit is None else describe(name, limit),
+            )
+        )
+    yield from table(rows, "  ")
+    for each in status["overrides"]:
+        yield f"override {each['rule']} {each['value']} until {moment(each['expires_at'])}, by {each['by']}: {each['reason']}"
+    for sandbox in status["sandboxes"]:
+        yield from _sandbox(sandbox)
+
+
+def fullest_budget(status: Status) -> tuple[str, float] | None:
+    shares = [(name, (status["used"][name] or 0) / limit) for name, limit in status["budgets"].items() if limit]
+    return max(shares, key=lambda share: share[1], default=None)
+
+
+def overview(listing: dict[str, Any]) -> Iterator[str]:
+    daemon = listing["daemon"]
+    if daemon["policy_error"]:
+        yield f"WARNING: the policy file is rejected, and {daemon['policy_sha256'][:12]} is still in force:"
+        yield from (f"  {line}" for line in daemon["policy_error"].splitlines())
+    yield from (f"WARNING: {fault}" for fault in daemon["faults"])
+    rows = [("SESSION", "STATE", "PROFILE", "SANDBOXES", "FULLEST BUDGET", "TRIP")]
+    for status in listing["sessions"]:
+        fullest = fullest_budget(status)
+        live = sum(sandbox["state"] != "exited" for sandbox in status["sandboxes"])
+        share = f"{fullest[0]} {fullest[1]:.0%}" if fullest else "-"
+        trip = status["trip"]["rule"] if status["trip"] else "-"
+        rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip))
+    yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
+
+
+def _detail(event: dict[str, Any], key: str) -> str:
+    value = event[key]
+    if key == "steps":
+        return "; ".join(map(step_text, value))
+    if key in {"limit", "used"}:
+        value = describe(event["rule"], value)
+    elif key.endswith("_at"):
+        value = moment(value)
+    return f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
+
+
+def event_details(event: dict[str, Any]) -> str:
+    return " ".join(_detail(event, key) for key in event if key not in _UNSHOWN)
+
+
+def events(found: list[dict[str, Any]]) -> list[str]:
+    return table((moment(event["at"]), event["session"] or "-", event["kind"], event_details(event)) for event in found)

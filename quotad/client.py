@@ -1,0 +1,160 @@
+"""A client of the admin API, for launchers and for quotad's own commands. It needs only the standard library."""
+
+import http.client
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict, cast
+from urllib.parse import quote, urlencode
+
+from quotad import paths
+from quotad.errors import BadInput, Forbidden, NoDaemon, NotFound, QuotadError, Refused
+
+_ERRORS = {error.http_status: error for error in (BadInput, Forbidden, NotFound, Refused)}
+
+
+class Step(TypedDict):
+    step: str
+    result: Literal["done", "failed"]
+    sandbox: str | None
+    detail: str | None
+    seconds: float
+
+
+class Trip(TypedDict):
+    rule: str
+    limit: float | None
+    used: float | None
+    cause: str | None
+    action: str
+    at: float
+    terminate_at: float | None
+    steps: list[Step]
+
+
+class Control(TypedDict):
+    state: Literal["enforced", "observed", "unavailable"]
+    limit: NotRequired[float]
+    cause: NotRequired[str]
+
+
+class Sandbox(TypedDict):
+    id: str
+    state: Literal["running", "paused", "exited"]
+    runtime: str
+    cgroup: str
+    links: list[str]
+    addresses: list[str]
+    controls: dict[str, Control]
+    limit_hits: dict[str, int]
+
+
+class Status(TypedDict):
+    session: str
+    state: Literal["open", "tripped", "closed"]
+    paused_by_hand: bool
+    profile: str
+    mode: str
+    labels: dict[str, str]
+    policy_sha256: str
+    opened_at: float
+    used: dict[str, float | None]
+    budgets: dict[str, float]
+    overrides: list[dict[str, Any]]
+    trip: Trip | None
+    sandboxes: list[Sandbox]
+    sandbox: NotRequired[str]
+    """After `attach`: the sandbox that was attached."""
+    steps: NotRequired[list[Step]]
+    """After a command: what was done, as read back."""
+
+
+class _Connection(http.client.HTTPConnection):
+    def __init__(self, path: str, timeout: float) -> None:
+        super().__init__("quotad", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._path)
+
+
+def session_path(session: str) -> str:
+    if not session:
+        raise BadInput("the session id is empty")
+    return f"/v1/sessions/{quote(session, safe='', errors='surrogateescape')}"
+
+
+class Client:
+    """Each call raises one of `quotad.errors` on failure."""
+
+    def __init__(self, socket_path: str | None = None, timeout: float = 60) -> None:
+        self.socket_path = socket_path or paths.admin_socket()
+        self._timeout = timeout
+
+    def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        connection = _Connection(self.socket_path, self._timeout)
+        try:
+            connection.request(method, path, None if body is None else json.dumps(body).encode())
+            response = connection.getresponse()
+            content = response.read()
+        except PermissionError:
+            raise Forbidden(f"no permission to use {self.socket_path}; use sudo, or join the admin_group") from None
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise NoDaemon(
+                f"no answer from a daemon at {self.socket_path} ({cause}); start `quotad serve`, or set QUOTAD_SOCKET"
+            ) from None
+        finally:
+            connection.close()
+        is_json = response.headers.get_content_type() == "application/json"
+        if response.status != 200:
+            message = json.loads(content)["error"] if is_json else f"the daemon answered: {content.decode()}"
+            raise _ERRORS.get(response.status, QuotadError)(message)
+        return json.loads(content) if is_json else content.decode()
+
+    def attach(
+        self,
+        session: str | None,
+        *,
+        pid: int | None = None,
+        cgroup: str | None = None,
+        link: str | None = None,
+        addresses: Sequence[str] = (),
+        mac: str | None = None,
+        runtime: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        profile: str | None = None,
+    ) -> Status:
+        """Take hold of a sandbox. When this returns, every control that it lists is in force."""
+        claim = {"session": session, "labels": dict(labels or {}), "profile": profile}
+        target = {
+            "pid": pid,
+            "cgroup": cgroup,
+            "link": link,
+            "addresses": list(addresses),
+            "mac": mac,
+            "runtime": runtime,
+        }
+        return cast(Status, self.call("POST", "/v1/sandboxes", claim | target))
+
+    def status(self, session: str) -> Status:
+        return cast(Status, self.call("GET", session_path(session)))
+
+    def sessions(self, include_idle: bool = False) -> dict[str, Any]:
+        return cast(dict[str, Any], self.call("GET", "/v1/sessions" + ("?all=true" if include_idle else "")))
+
+    def events(self, session: str | None = None, limit: int = 200) -> list[dict[str, Any]]:
+        query = {"limit": limit} if session is None else {"limit": limit, "session": session}
+        return cast(
+            list[dict[str, Any]],
+            self.call("GET", f"/v1/events?{urlencode(query, errors='replace')}")["events"],
+        )
+
+    def command(self, session: str, command: Literal["pause", "resume", "terminate", "close"], reason: str) -> Status:
+        return cast(Status, self.call("POST", f"{session_path(session)}/{command}", {"reason": reason}))
+
+    def override(self, session: str, rule: str, value: str, *, ttl: str, reason: str) -> Status:
+        order = {"rule": rule, "value": value, "ttl": ttl, "reason": reason}
+        return cast(Status, self.call("POST", f"{session_path(session)}/overrides", order))

@@ -1,0 +1,44 @@
+"""One call puts an event in the audit trail, the log and the metrics."""
+
+import asyncio
+import time
+from typing import Any
+
+import structlog
+
+from quotad.core.session import Session
+from quotad.daemon.metrics import Metrics
+from quotad.store import history
+from quotad.store.database import Store
+
+_log = structlog.get_logger()
+_ALARMING = {"tripped", "policy_rejected", "repaired", "limit_hit", "link_closed", "edge_lost"}
+
+
+class Audit:
+    def __init__(self, store: Store, metrics: Metrics) -> None:
+        self._store = store
+        self._metrics = metrics
+        self._unlogged: list[dict[str, Any]] = []
+
+    def record(self, kind: str, session: Session | None = None, **details: Any) -> None:
+        """Nothing is written until the caller yields, so a storm of trips is contained before any is logged."""
+        event = {"at": time.time(), "kind": kind, "session": session and session.id}
+        if session:
+            event["policy_sha256"] = session.policy_sha256
+            self._store.save_session(session)
+        event |= {key: value for key, value in details.items() if value is not None}
+        history.add_event(self._store, event)
+        if not self._unlogged:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._unlogged.append(event)
+
+    def _write(self) -> None:
+        if not self._store.commit():
+            _log.error("store_failing", cause=self._store.failure)
+        events, self._unlogged = self._unlogged, []
+        for event in events:
+            kind = event["kind"]
+            self._metrics.events.labels(kind).inc()
+            details = {key: value for key, value in event.items() if key not in {"at", "kind"} and value is not None}
+            (_log.warning if kind in _ALARMING else _log.info)(kind, **details)

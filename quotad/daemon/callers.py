@@ -1,0 +1,49 @@
+"""Who is at the other end of a unix socket."""
+
+import pwd
+import socket
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from quotad.kernel.cgroup import cgroup_of
+
+_NO_LOGIN = 2**32 - 1
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+@dataclass(frozen=True)
+class Caller:
+    uid: int
+    login_uid: int
+    """Who logged in, which sudo does not change."""
+    cgroup: Path
+
+    @property
+    def name(self) -> str:
+        user = _user_name(self.uid)
+        return user if self.login_uid in (self.uid, _NO_LOGIN) else f"{_user_name(self.login_uid)} as {user}"
+
+
+def identify(connection: socket.socket, cgroup_root: Path) -> Caller | None:
+    """Call on accepting, before the pid can pass to another process. None if the caller has gone or is hidden."""
+    pid, uid = peer_credentials(connection)
+    login = Path(f"/proc/{pid}/loginuid")
+    try:
+        cgroup = cgroup_of(pid, cgroup_root)
+        # A dead process that nobody has reaped still has a cgroup file, but it may no longer be true.
+        Path(f"/proc/{pid}/ns/net").stat()
+        return Caller(uid, int(login.read_text()) if login.exists() else _NO_LOGIN, cgroup)
+    except OSError:
+        return None

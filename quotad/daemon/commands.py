@@ -1,0 +1,74 @@
+"""On-call's hands: pause, resume, terminate, close and override."""
+
+import time
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, StringConstraints
+
+from quotad.core import breaker
+from quotad.core.breaker import Input
+from quotad.core.overrides import LONGEST_TTL, Override
+from quotad.core.session import Step
+from quotad.daemon.custody import Custody
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.held import Held
+from quotad.errors import Refused, Unenforceable
+from quotad.policy.base import AnyCase, Duration
+
+
+def _check_ttl(seconds: float) -> float:
+    if seconds > LONGEST_TTL:
+        raise ValueError("an override lasts at most 30 days; for longer, change the policy")
+    return seconds
+
+
+class Order(BaseModel, extra="forbid"):
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
+
+
+class OverrideOrder(Order):
+    rule: Annotated[str, AnyCase]
+    value: Annotated[str, StringConstraints(strip_whitespace=True, max_length=300)]
+    ttl: Annotated[Duration, AfterValidator(_check_ttl)]
+
+
+async def carry_out(
+    enforcer: Enforcer, custody: Custody, held: Held, given: Input, order: Order, by: str
+) -> list[Step]:
+    enforcer.measure(held)
+    if given is Input.RESUME:
+        # Loosening must be on record. Tightening goes ahead even on a full disk.
+        breaker.move(held.session.position, given)
+        enforcer.store.save_session(held.session)
+        enforcer.store.commit_or_refuse()
+        if obstacle := held.obstacle():
+            raise Unenforceable(*obstacle)
+    enforcer.move(held, given, by=by, reason=order.reason)
+    enforcer.evaluate(held)
+    assert held.containing
+    steps = await held.containing
+    for sandbox in list(held.sandboxes.values()):
+        if not sandbox.releasing:
+            custody.release_if_over(sandbox)
+        if sandbox.releasing:
+            await sandbox.releasing
+    return steps
+
+
+async def override(enforcer: Enforcer, session_id: str, order: OverrideOrder, by: str) -> Held:
+    async with enforcer.changing:
+        held = enforcer.get(session_id)
+        session = held.session
+        if session.posture.state == "closed":
+            raise Refused(f"session {session.id} is closed, so an override would change nothing")
+        enforcer.store.save_session(session)
+        enforcer.store.commit_or_refuse()
+        enforcer.evaluate(held)
+        added = Override(
+            rule=order.rule, value=order.value, reason=order.reason, by=by, expires_at=time.time() + order.ttl
+        )
+        session.add_override(added)
+        enforcer.audit.record("override", session, **added.model_dump())
+        enforcer.evaluate(held, edited=True)
+        await enforcer.reconfigure([held])
+        return held

@@ -1,0 +1,326 @@
+"""Taking hold of sandboxes, and letting go of them."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from quotad.core.breaker import Input, Position
+from quotad.core.session import Session
+from quotad.daemon import leftovers
+from quotad.daemon.denials import Denials
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.held import Held
+from quotad.daemon.metrics import Metrics
+from quotad.daemon.sandbox import Sandbox, boot_id
+from quotad.daemon.settings import Settings
+from quotad.daemon.status import read_controls
+from quotad.daemon.tasks import spawn
+from quotad.errors import Refused, Unenforceable
+from quotad.kernel import conntrack, links, meter, mounts, pool
+from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers, remove_tree
+from quotad.kernel.ruleset import EdgeEndpoint
+from quotad.policy.addresses import Address, metadata_addresses
+from quotad.policy.schema import Identifier, Labels
+from quotad.runtimes.discovery import Found, Target, discover
+from quotad.store.sandbox_record import SandboxRecord
+
+
+class Claim(BaseModel, extra="forbid"):
+    """Which session a sandbox belongs to. With no id it gets its own, which closes when the sandbox ends."""
+
+    session: Identifier | None = None
+    labels: Labels = {}
+    profile: Identifier | None = None
+
+
+class Custody:
+    def __init__(self, enforcer: Enforcer, settings: Settings, metrics: Metrics) -> None:
+        self.root = mounts.cgroup_root()
+        self.sandboxes: dict[str, Sandbox] = {}
+        self.by_cgroup: dict[Path, Sandbox] = {}
+        self.denials = Denials(enforcer, self.sandboxes, metadata_addresses(settings.extra_metadata_addresses), metrics)
+        self.on_hold: Callable[[Sandbox], None] = lambda sandbox: None
+        self.on_release: Callable[[Sandbox], None] = lambda sandbox: None
+        self._enforcer = enforcer
+        self._network = enforcer.network
+        self._settings = settings
+        self._boot_id = boot_id()
+        self._own_cgroup = cgroup_of(os.getpid(), self.root)
+        self._launch_parent = leftovers.launch_parent(self.root, settings.instance)
+        self._releases: dict[str, asyncio.Task[None]] = {}
+        self._flushing: dict[Address, Awaitable[None]] = {}
+
+    def holder_of(self, cgroup: Path) -> Sandbox | None:
+        return next(filter(None, map(self.by_cgroup.get, (cgroup, *cgroup.parents))), None)
+
+    def session_of(self, sandbox: Sandbox) -> Held:
+        return self._enforcer.held[sandbox.record.session]
+
+    async def attach(self, claim: Claim, target: Target, by: str) -> Sandbox:
+        found = await self._network.worker(discover, target, self.root)
+        await self._wait_for_previous_holders(found)
+        async with self._enforcer.changing:
+            if sandbox := self.by_cgroup.get(found.cgroup):
+                return await self._attach_again(sandbox, claim, found)
+            self._check_stands_alone(found.cgroup)
+            return await self._hold(self._session_for(claim, launched=False), found, by, launched=False)
+
+    async def launch(self, claim: Claim, pid: int, by: str) -> Sandbox:
+        """Give a waiting process a cgroup and a link, and hold it."""
+        self._session_for(claim, launched=True)
+        found = await self._network.worker(self._build, pid)
+        try:
+            await self._wait_for_previous_holders(found)
+            async with self._enforcer.changing:
+                return await self._hold(self._session_for(claim, launched=True), found, by, launched=True)
+        except BaseException:
+            await self._network.janitor(leftovers.destroy, found.cgroup, found.links)
+            raise
+
+    def _build(self, pid: int) -> Found:
+        try:
+            if links.shares_node_network(pid) or links.links_of(pid):
+                raise Refused(f"process {pid} must wait in an empty network namespace of its own")
+        except FileNotFoundError:
+            raise Refused(f"process {pid} has exited, or the daemon cannot see it") from None
+        cgroup = self._launch_parent / secrets.token_hex(6)
+        cgroup.mkdir(parents=True)
+        try:
+            enable_controllers(self.root, cgroup, CONTROLLERS)
+            (cgroup / "cgroup.procs").write_text(str(pid))
+            return Found(cgroup, (self._settings.pool.connect(pid),), "process")
+        except BaseException:
+            leftovers.destroy(cgroup, ())
+            raise
+
+    async def _wait_for_previous_holders(self, found: Found) -> None:
+        """Paths, link indexes and addresses are reused, sometimes before quotad has heard that they are free."""
+        addresses = [address for link in found.links for address in link.addresses]
+        holders = [self.by_cgroup.get(found.cgroup), *map(self._network.by_address.get, addresses)]
+        holders += [self._network.by_ifindex.get(link.ifindex) for link in found.links]
+        for holder in set(filter(None, holders)):
+            superseded = holder.state == "exited" and holder.record.cgroup != found.cgroup
+            if superseded or holder.releasing or not holder.cgroup.exists:
+                await self.release(holder)
+        for flush in filter(None, map(self._flushing.get, addresses)):
+            await flush
+
+    def _check_stands_alone(self, cgroup: Path) -> None:
+        if self._own_cgroup.is_relative_to(cgroup):
+            raise Refused(f"quotad itself runs in {cgroup}; start the sandbox in a cgroup of its own")
+        prefix = f"{cgroup}/"
+        inner = (sandbox for path, sandbox in self.by_cgroup.items() if str(path).startswith(prefix))
+        if other := self.holder_of(cgroup) or next(inner, None):
+            raise Refused(f"{cgroup} overlaps sandbox {other.id} of session {other.record.session}, which is held")
+
+    def _session_for(self, claim: Claim, launched: bool) -> Held:
+        if len(self.sandboxes) >= self._settings.max_sandboxes:
+            raise Refused(f"this node holds {len(self.sandboxes)} sandboxes already; raise QUOTAD_MAX_SANDBOXES")
+        loaded = self._enforcer.policy
+        held = self._enforcer.find(claim.session) if claim.session else None
+        if held is None:
+            session = Session(
+                id=claim.session or f"run-{secrets.token_hex(5)}",
+                labels=claim.labels,
+                chosen_profile=claim.profile,
+                profile=loaded.policy.select(claim.labels, claim.profile),
+                policy_sha256=loaded.sha256,
+                opened_at=time.time(),
+                closes_when_idle=claim.session is None,
+            )
+            held = Held(session)
+        session = held.session
+        session.check_admits_sandboxes()
+        profile = loaded.policy.select(session.labels | claim.labels, claim.profile or session.chosen_profile)
+        if profile.name != session.profile.name:
+            raise Refused(
+                f"session {session.id} has the profile {session.profile.name}, and this sandbox asks for "
+                f"{profile.name}; use the same labels, or another session"
+            )
+        self._network.check_can_serve(session.effective, launched)
+        return held
+
+    async def _hold(self, held: Held, found: Found, by: str, launched: bool) -> Sandbox:
+        try:
+            cgroup = Cgroup(found.cgroup)
+        except FileNotFoundError:
+            raise Refused("the sandbox ended while it was being attached") from None
+        record = SandboxRecord(
+            id=found.cgroup.name if launched else secrets.token_hex(6),
+            session=held.session.id,
+            boot_id=self._boot_id,
+            cgroup=found.cgroup,
+            cgroup_id=cgroup.id,
+            runtime=found.runtime,
+            launched=launched,
+            links=(),
+            attached_at=time.time(),
+        )
+        sandbox = Sandbox(record, cgroup, self.root)
+        try:
+            await self._put_in_force(held, sandbox, found)
+        except BaseException as error:
+            await self._undo(held, sandbox)
+            if isinstance(error, CgroupGone | OSError):
+                cause = error if isinstance(error, OSError) else "it ended meanwhile"
+                raise Refused(f"the sandbox could not be held: {cause}") from None
+            raise
+        addresses = [str(address) for address in sandbox.addresses]
+        self._enforcer.audit.record(
+            "attached",
+            held.session,
+            sandbox=sandbox.id,
+            profile=held.session.profile.name,
+            addresses=addresses,
+            by=by,
+        )
+        self.on_hold(sandbox)
+        return sandbox
+
+    async def _put_in_force(self, held: Held, sandbox: Sandbox, found: Found) -> None:
+        session, profile = held.session, held.session.effective
+        if not sandbox.cgroup.has("cgroup.kill"):
+            raise Unenforceable("breaker.action", "this kernel has no cgroup.kill; use Linux 6.1 or later")
+        sandbox.prepare(profile)
+        for rule, cause in () if profile.observes else sandbox.obstacles(profile).items():
+            raise Unenforceable(rule, cause)
+        self._network.set_links(sandbox, found.links)
+        self._enforcer.keep(held)
+        # From here on a trip reaches this sandbox, and a restarted daemon finds it.
+        self._register(held, sandbox)
+        sandbox.apply_limits(profile, "none")
+        self._enforcer.evaluate(held)
+        self._enforcer.store.commit_or_refuse()
+        assert held.account
+        held.account.cut = session.posture.cut
+        await self._network.hold([held], only=sandbox)
+        await self._enforcer.tell_systemd(held)
+        await read_controls(held, sandbox, self._network)
+
+    def _register(self, held: Held, sandbox: Sandbox) -> None:
+        held.sandboxes[sandbox.id] = self.sandboxes[sandbox.id] = self.by_cgroup[sandbox.record.cgroup] = sandbox
+        self._enforcer.store.save_sandbox(held.session, sandbox.record)
+
+    def _unregister(self, held: Held, sandbox: Sandbox) -> None:
+        del held.sandboxes[sandbox.id], self.sandboxes[sandbox.id], self.by_cgroup[sandbox.record.cgroup]
+        sandbox.record.released_at = time.time()
+        self._enforcer.store.save_sandbox(held.session, sandbox.record)
+        self._enforcer.forget_if_idle(held)
+
+    async def _undo(self, held: Held, sandbox: Sandbox) -> None:
+        """Leave a refused sandbox as it was found."""
+        found_links = sandbox.record.links
+        await self._network.release(sandbox)
+        if sandbox.id in self.sandboxes:
+            with suppress(CgroupGone, OSError):
+                sandbox.record.ceilings.apply(sandbox.cgroup, {})
+            self._unregister(held, sandbox)
+            for link in found_links:
+                await self._network.janitor(meter.remove_filters, link.ifindex, self._settings.instance)
+        sandbox.cgroup.close()
+
+    async def _attach_again(self, sandbox: Sandbox, claim: Claim, found: Found) -> Sandbox:
+        """Nothing changes, except that links which the sandbox has gained are held too."""
+        if claim.session not in (None, sandbox.record.session):
+            raise Refused(f"that sandbox is already held, in session {sandbox.record.session}")
+        known = sandbox.record.links
+        if added := [link for link in found.links if link.ifindex not in {each.ifindex for each in known}]:
+            held = self.session_of(sandbox)
+            self._network.set_links(sandbox, [*known, *added])
+            self._enforcer.audit.record("links_added", held.session, links=[link.name for link in added])
+            await self._network.hold([held], only=sandbox)
+            self.on_hold(sandbox)
+        return sandbox
+
+    def release_if_over(self, sandbox: Sandbox) -> None:
+        """An attached cgroup that is merely empty stays held: its runtime may start a process in it again."""
+        disposable = sandbox.record.launched or self.session_of(sandbox).session.posture.state == "closed"
+        if not sandbox.cgroup.exists or (disposable and sandbox.state == "exited"):
+            self.release(sandbox)
+
+    def release(self, sandbox: Sandbox) -> "asyncio.Task[None]":
+        if sandbox.releasing is None:
+            sandbox.releasing = self._releases[sandbox.id] = spawn(self._release(sandbox))
+            sandbox.releasing.add_done_callback(lambda _: self._releases.pop(sandbox.id))
+        return sandbox.releasing
+
+    async def released(self, sandbox_id: str) -> None:
+        """Wait for a release that is under way."""
+        if release := self._releases.get(sandbox_id):
+            await release
+
+    async def _release(self, sandbox: Sandbox) -> None:
+        held, record = self.session_of(sandbox), sandbox.record
+        session, last_links, addresses = held.session, record.links, sandbox.addresses
+        await self.denials.collect()
+        async with self._enforcer.changing:
+            self._enforcer.evaluate(held)
+            self.on_release(sandbox)
+            flush = self.flush_flows(addresses)
+            await self._network.release(sandbox)
+            record.links = last_links
+            self._unregister(held, sandbox)
+            sandbox.cgroup.close()
+            self._enforcer.audit.record("exited", session, sandbox=sandbox.id)
+            if session.closes_when_idle and not held.sandboxes and session.position is Position.RUNNING:
+                self._enforcer.move(held, Input.CLOSE, reason="its only sandbox ended")
+        if record.launched:
+            await self._network.janitor(leftovers.destroy, record.cgroup, last_links)
+        await flush
+
+    def flush_flows(self, addresses: list[Address]) -> Awaitable[None]:
+        flush = self._network.janitor(conntrack.forget_flows, addresses)
+        self._flushing |= dict.fromkeys(addresses, flush)
+        flush.add_done_callback(lambda _: [self._flushing.pop(each, None) for each in addresses])
+        return flush
+
+    async def adopt(self, edge: list[EdgeEndpoint]) -> None:
+        """Take back what the last daemon held, and finish whatever it was doing."""
+        enforcer = self._enforcer
+        for record in enforcer.store.held_sandboxes():
+            session = enforcer.store.session(record.session)
+            assert session
+            held = enforcer.held.get(session.id) or Held(session)
+            enforcer.keep(held)
+            await self._adopt_one(held, record)
+        for held in list(enforcer.held.values()):
+            if not held.sandboxes:
+                held.session.wall_counted_to = None
+            enforcer.forget_if_idle(held)
+        for held in enforcer.held.values():
+            enforcer.match_policy(held)
+            if held.session.posture.cut:
+                enforcer.reimpose(held)
+            enforcer.evaluate(held)
+            assert held.account
+            held.account.cut = held.session.posture.cut
+        await self._network.adopt(enforcer.held.values(), edge)
+        async with enforcer.changing:
+            await enforcer.reconfigure(enforcer.held.values())
+        for sandbox in list(self.sandboxes.values()):
+            self.on_hold(sandbox)
+        for orphan in self._launch_parent.glob("*/"):
+            if orphan not in self.by_cgroup:
+                with suppress(OSError):
+                    remove_tree(orphan)
+
+    async def _adopt_one(self, held: Held, record: SandboxRecord) -> None:
+        cgroup = leftovers.reopen(record)
+        surviving = await self._network.worker(leftovers.surviving_links, record)
+        if cgroup is None:
+            record.released_at = time.time()
+            self._enforcer.store.save_sandbox(held.session, record)
+            self._enforcer.audit.record("exited", held.session, sandbox=record.id, cause="while the daemon was away")
+            self.flush_flows([address for link in record.links for address in link.addresses])
+            for link in surviving if record.launched else ():
+                await self._network.janitor(pool.delete_link, link.ifindex)
+            return
+        sandbox = Sandbox(record, cgroup, self.root)
+        self._network.set_links(sandbox, surviving)
+        self._register(held, sandbox)

@@ -1,0 +1,82 @@
+"""Gathering what the firewall and the edge refused into one tally for each sandbox."""
+
+import time
+from contextlib import suppress
+
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.metrics import Metrics
+from quotad.daemon.sandbox import Sandbox
+from quotad.edge.protocol import Report
+from quotad.kernel.firewall import Refusal
+from quotad.kernel.nftables import NftablesError
+from quotad.policy import verdicts
+from quotad.policy.addresses import Address
+from quotad.policy.schema import Profile
+from quotad.store import history
+
+_NAMES_KEPT = 4096
+
+
+class Denials:
+    def __init__(
+        self,
+        enforcer: Enforcer,
+        sandboxes: dict[str, Sandbox],
+        metadata: frozenset[Address],
+        metrics: Metrics,
+    ) -> None:
+        self._enforcer = enforcer
+        self._network = enforcer.network
+        self._sandboxes = sandboxes
+        self._node = verdicts.Node(self._network.by_address, metadata)
+        self._metrics = metrics
+
+    async def collect(self) -> None:
+        refusals = []
+        # A table that is being repaired has nothing to tell.
+        with suppress(NftablesError):
+            refusals = await self._network.worker(self._network.firewall.take_refusals) if self._sandboxes else []
+        # Asked second, so that every name behind those flows is known.
+        await self._network.edge.catch_up()
+        while self._network.edge.reports:
+            self._take_report(self._network.edge.reports.popleft())
+        for refusal in refusals:
+            if sandbox := self._network.by_address.get(refusal.sandbox):
+                self._take_refusal(sandbox, refusal)
+        self._enforcer.store.commit()
+
+    def _profile(self, sandbox: Sandbox) -> Profile:
+        return self._enforcer.held[sandbox.record.session].session.effective
+
+    def _take_report(self, report: Report) -> None:
+        for sandbox_id, address, name in report.resolved:
+            if sandbox := self._sandboxes.get(sandbox_id):
+                sandbox.resolved_names[address] = name
+                if len(sandbox.resolved_names) > _NAMES_KEPT:
+                    del sandbox.resolved_names[next(iter(sandbox.resolved_names))]
+        for sandbox_id, rule, host, port, protocol, count in report.denials:
+            if sandbox := self._sandboxes.get(sandbox_id):
+                self._add(sandbox, count, rule, host, port, protocol)
+
+    def _take_refusal(self, sandbox: Sandbox, refusal: Refusal) -> None:
+        if refusal.remote is None:
+            self._add(sandbox, refusal.count, "network", history.OTHER_DESTINATIONS)
+            return
+        policy, host, rule = self._profile(sandbox).network, str(refusal.remote), "network.inbound"
+        if not refusal.inbound:
+            verdict = verdicts.judge_address(policy, self._node, refusal.remote, refusal.protocol, refusal.port)
+            # What the policy allows on its face was refused for being the node's, or for where DNAT sent it.
+            rule = "network.allow_private" if verdict.allowed else verdict.ground
+            name = sandbox.resolved_names.get(refusal.remote)
+            if name and rule == "network.allow" and refusal.protocol == "tcp":
+                if verdicts.judge_name(policy, name, "tcp", refusal.port).allowed:
+                    return
+                host = name
+        self._add(sandbox, refusal.count, rule, host, refusal.port or 0, refusal.protocol)
+
+    def _add(self, sandbox: Sandbox, count: int, rule: str, host: str, port: int = 0, protocol: str = "") -> None:
+        observed = self._profile(sandbox).observes and rule not in {"network.metadata", "network.edge_limit"}
+        denial = history.Denial(sandbox.record.session, sandbox.id, rule, host, port, protocol, observed)
+        history.add_denial(self._enforcer.store, denial, count, time.time())
+        if not observed:
+            self._metrics.denials.labels(rule).inc(count)

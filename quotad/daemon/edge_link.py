@@ -1,0 +1,132 @@
+"""The enforcer's end of its connection to the edge."""
+
+import asyncio
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from quotad.daemon.callers import peer_credentials
+from quotad.daemon.settings import Settings
+from quotad.edge import protocol
+from quotad.kernel.ruleset import EdgeEndpoint, Rules
+from quotad.policy.addresses import Address
+from quotad.policy.network import NetworkPolicy
+
+_PATIENCE = 1.0
+_MAX_UNREAD = 64 << 20
+
+
+class EdgeLink:
+    def __init__(self, settings: Settings, addresses: Sequence[Address]) -> None:
+        self.addresses = addresses
+        self.ready = asyncio.Event()
+        self.reports: deque[protocol.Report] = deque(maxlen=1000)
+        self._settings = settings
+        self._writer: asyncio.StreamWriter | None = None
+        self._sandboxes: dict[str, protocol.PutSandbox] = {}
+        self._policies: dict[str, NetworkPolicy] = {}
+        self._users: Counter[str] = Counter()
+        self._asked: deque[tuple[float, asyncio.Future[None]]] = deque()
+
+    @property
+    def connected(self) -> bool:
+        return self.ready.is_set()
+
+    def _send(self, message: protocol.Message) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(message.line())
+            if self._writer.transport.get_write_buffer_size() > _MAX_UNREAD:
+                self._writer.transport.abort()
+
+    def _send_policy(self, digest: str) -> None:
+        policy = self._policies.get(digest)
+        self._send(protocol.PutPolicy(digest=digest, network=policy.as_written() if policy else None))
+
+    def put(self, sandbox_id: str, addresses: list[Address], rules: Rules, stopped: bool) -> None:
+        digest = rules.network.digest
+        message = protocol.PutSandbox(
+            id=sandbox_id, addresses=addresses, policy=digest, observes=rules.observes, stopped=stopped
+        )
+        previous = self._sandboxes.get(sandbox_id)
+        if message == previous:
+            return
+        self._users[digest] += 1
+        if digest not in self._policies:
+            self._policies[digest] = rules.network
+            self._send_policy(digest)
+        self._sandboxes[sandbox_id] = message
+        self._send(message)
+        if previous:
+            self._drop_user(previous.policy)
+
+    def remove(self, sandbox_id: str) -> None:
+        if previous := self._sandboxes.pop(sandbox_id, None):
+            self._send(protocol.RemoveSandbox(id=sandbox_id))
+            self._drop_user(previous.policy)
+
+    def _drop_user(self, digest: str) -> None:
+        self._users[digest] -= 1
+        if not self._users[digest]:
+            del self._users[digest], self._policies[digest]
+            self._send_policy(digest)
+
+    async def catch_up(self) -> None:
+        """Wait until the edge has taken in all that it was told, and its report is in `reports`."""
+        # An edge that hangs costs one wait, not one for each attach.
+        if not self._writer or (self._asked and time.monotonic() - self._asked[0][0] > _PATIENCE):
+            return
+        answered = asyncio.get_running_loop().create_future()
+        self._asked.append((time.monotonic(), answered))
+        self._send(protocol.AskForReport())
+        await asyncio.wait([answered], timeout=_PATIENCE)
+
+    async def listen(self, on_change: Callable[[list[EdgeEndpoint]], Awaitable[None]]) -> asyncio.Server:
+        async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            _, uid = peer_credentials(writer.get_extra_info("socket"))
+            if uid not in (0, self._settings.edge_uid) or self._writer:
+                writer.close()
+                return
+            self._writer = writer
+            try:
+                with suppress(ConnectionError, ValueError, IndexError):
+                    await on_change(await self._greet(reader))
+                    self.ready.set()
+                    await self._read_reports(reader)
+            finally:
+                self.ready.clear()
+                self._writer = None
+                self._asked.clear()
+                writer.close()
+            await on_change([])
+
+        path = protocol.socket_path(str(self._settings.socket))
+        server = await asyncio.start_unix_server(serve, path, limit=protocol.MAX_LINE)
+        os.chown(path, self._settings.edge_uid, -1)
+        Path(path).chmod(0o600)
+        return server
+
+    async def _greet(self, reader: asyncio.StreamReader) -> list[EdgeEndpoint]:
+        self._send(
+            protocol.Welcome(
+                listen=list(self.addresses),
+                resolvers=self._settings.resolvers,
+                extra_metadata=self._settings.extra_metadata_addresses,
+                sandboxes=list(self._sandboxes),
+            )
+        )
+        for digest in self._policies:
+            self._send_policy(digest)
+        for message in self._sandboxes.values():
+            self._send(message)
+        listening = protocol.Listening.model_validate_json(await reader.readline())
+        return [EdgeEndpoint(address, *ports) for address, ports in zip(self.addresses, listening.ports, strict=True)]
+
+    async def _read_reports(self, reader: asyncio.StreamReader) -> None:
+        while line := await reader.readline():
+            report = protocol.Report.model_validate_json(line)
+            if report.denials or report.resolved:
+                self.reports.append(report)
+            self._asked.popleft()[1].set_result(None)

@@ -1,0 +1,271 @@
+"""The loop that joins the core to the kernel: measure, judge, trip, and sleep until something is due.
+
+`evaluate` and `move` never wait, so nothing can come between a breach and its containment. Whatever does
+wait (rules, links, systemd) runs under `changing`, one change at a time.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from quotad.core import breaker, budgets
+from quotad.core.breaker import Input
+from quotad.core.budgets import Breach
+from quotad.core.session import Session, Step
+from quotad.daemon import containment
+from quotad.daemon.audit import Audit
+from quotad.daemon.held import Held
+from quotad.daemon.metrics import Metrics
+from quotad.daemon.network import Network
+from quotad.daemon.tasks import spawn
+from quotad.errors import NotFound, Refused
+from quotad.kernel import systemd
+from quotad.kernel.cgroup import CgroupGone
+from quotad.policy.loading import LoadedPolicy
+from quotad.store.database import Store
+
+# How fast dirty pages can pile up. It only sets how often `disk_written` is read.
+_TOP_WRITE_RATE = 4 << 30
+# A runtime may remove a cgroup the moment it empties, and what was used since the last reading goes with it.
+_LONGEST_SLEEP_WHILE_BUSY = 0.25
+# A sandbox that idles just short of a budget is read less and less often, down to this.
+_LONGEST_BACK_OFF = 0.02
+
+
+class Enforcer:
+    def __init__(self, policy: LoadedPolicy, store: Store, network: Network, audit: Audit, metrics: Metrics) -> None:
+        self.policy = policy
+        self.store = store
+        self.network = network
+        self.audit = audit
+        self.held: dict[str, Held] = {}
+        self.changing = asyncio.Lock()
+        self._metrics = metrics
+        self._by_account: dict[int, Held] = {}
+        self._cores = os.cpu_count() or 1
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(network.meter.bells.descriptor, self._answer_bells)
+
+    def _answer_bells(self) -> None:
+        for index, rang_at in self.network.meter.bells.drain().items():
+            if held := self._by_account.get(index):
+                self.evaluate(held, since=rang_at)
+
+    def evaluate(self, held: Held, *, edited: bool = False, since: float | None = None) -> None:
+        """Bring a session's totals up to date, act on them, and set its next wake-up."""
+        session = held.session
+        busy = self.measure(held)
+        # The end of an exception is an edit too: it pauses a session, and destroys nothing.
+        if self._expire_overrides(session):
+            edited = True
+            spawn(self._reconfigure_later(held))
+        profile = session.effective
+        if profile.observes:
+            for breach in session.take_observations():
+                self.audit.record("would_trip", session, **vars(breach), action=profile.breaker.action)
+        elif held.sandboxes and (breaches := session.breaches()):
+            self.move(held, Input.EDIT if edited else Input(f"breach_{profile.breaker.action}"), breaches[0], since)
+        if (grace_ends := session.grace_ends_at()) and grace_ends <= time.time():
+            self.move(held, Input.GRACE_OVER, reason="breaker.terminate_after")
+        for warning in session.take_warnings():
+            self.audit.record("warning", session, **vars(warning))
+        self._arm_kernel(held)
+        self._set_timer(held, busy)
+
+    def move(
+        self,
+        held: Held,
+        given: Input,
+        breach: Breach | None = None,
+        since: float | None = None,
+        **details: str,
+    ) -> None:
+        """A trip, top to bottom; and every other change of a breaker's position."""
+        session, since = held.session, since or time.monotonic()
+        was_tripped = session.trip is not None
+        if not session.move(given, time.time(), breach) and given not in breaker.BY_HAND:
+            return
+
+        # 1. Cut the network. 2. Pause, isolate or terminate.
+        read_back = containment.contain(held, since)
+        self.measure(held)
+        self.network.tell_edge(held)
+
+        # 3. Record.
+        if session.trip and not was_tripped:
+            self._metrics.trips.labels(session.trip.rule, session.trip.action).inc()
+            self.audit.record(
+                "tripped", session, **session.trip.model_dump(exclude={"steps", "at", "grace"}), **details
+            )
+        else:
+            self.audit.record(breaker.EVENT_FOR[given], session, **details)
+        held.containing = spawn(self._record_steps(held, spawn(read_back)))
+
+    async def _record_steps(self, held: Held, read_back: "asyncio.Task[list[Step]]") -> list[Step]:
+        session, trip = held.session, held.session.trip
+        steps = await read_back
+        if trip:
+            trip.steps += steps
+            self._metrics.containment.observe(max((step.seconds for step in steps), default=0))
+        for step in steps:
+            if step.result == "failed":
+                self._metrics.failed_steps.labels(step.step).inc()
+        if steps:
+            self.audit.record("read_back", session, steps=[step.model_dump(exclude_none=True) for step in steps])
+        await self.tell_systemd(held)
+        return steps
+
+    def reimpose(self, held: Held) -> None:
+        """Finish what a daemon that died in the middle of a trip had begun."""
+        held.containing = spawn(self._record_steps(held, spawn(containment.contain(held, time.monotonic()))))
+
+    def measure(self, held: Held) -> bool:
+        """Charge what was used since the last call. True if that includes CPU time."""
+        session, busy = held.session, False
+        for sandbox in held.sandboxes.values():
+            for name, amount in sandbox.take_usage().items():
+                session.charge(name, amount)
+                busy = busy or amount > 0
+        runs = session.posture.hold in {"none", "isolate"}
+        session.count_wall_time(
+            time.monotonic(), runs and any(each.state != "exited" for each in held.sandboxes.values())
+        )
+        if held.account:
+            session.used |= held.account.used()
+            session.stopped_at |= held.account.stopped_at()
+        return busy
+
+    def _arm_kernel(self, held: Held) -> None:
+        session, profile = held.session, held.session.effective
+        if held.account:
+            marks = session.next_marks()
+            if profile.observes:
+                # One past the limit is the first total that an enforced session would have been stopped at.
+                marks = {name: mark + 1 for name, mark in marks.items() if session.used.get(name, 0) <= mark}
+                held.account.arm({}, marks, needs_lease=False)
+            else:
+                warnings = {name: mark for name, mark in marks.items() if mark < session.limits[name]}
+                held.account.arm(session.limits, warnings, needs_lease=profile.on_daemon_loss == "cut")
+
+    def _set_timer(self, held: Held, busy: bool) -> None:
+        session = held.session
+        waits = [] if (appointment := session.next_appointment()) is None else [appointment - time.time()]
+        if session.wall_counted_to is not None and session.position is breaker.Position.RUNNING:
+            held.idle_wakeups = 0 if busy else held.idle_wakeups + 1
+            marks = session.next_marks()
+            # Only the clock advances by itself. The others can stall just short of their marks.
+            if wait := budgets.safe_sleep(marks, session.used, {"wall_time": 1}):
+                waits.append(wait)
+            if wait := budgets.safe_sleep(
+                marks, session.used, {"cpu_time": self._cores, "disk_written": _TOP_WRITE_RATE}
+            ):
+                waits.append(max(wait, min(held.idle_wakeups // 8 * budgets.SHORTEST_SLEEP, _LONGEST_BACK_OFF)))
+                waits += [_LONGEST_SLEEP_WHILE_BUSY] if busy else []
+        if held.timer:
+            held.timer.cancel()
+        wanted = waits and held.sandboxes
+        held.timer = (
+            self._loop.call_later(max(min(waits), budgets.SHORTEST_SLEEP), self.evaluate, held) if wanted else None
+        )
+
+    def _expire_overrides(self, session: Session) -> bool:
+        expired = session.expire_overrides(time.time())
+        for override in expired:
+            self.audit.record("override_expired", session, rule=override.rule, value=override.value)
+        return bool(expired)
+
+    async def _reconfigure_later(self, held: Held) -> None:
+        async with self.changing:
+            await self.reconfigure([held])
+
+    async def reconfigure(self, sessions: Iterable[Held]) -> None:
+        """Put changed profiles in force. Hold `changing`."""
+        sessions = [held for held in sessions if held.sandboxes]
+        for held in sessions:
+            for sandbox in held.sandboxes.values():
+                with suppress(CgroupGone):
+                    sandbox.prepare(held.session.effective)
+                    sandbox.apply_limits(held.session.effective, held.session.posture.hold)
+            self.store.save_session(held.session)
+            if obstacle := held.obstacle():
+                self.move(held, Input.EDIT, Breach(obstacle[0], cause=obstacle[1]))
+        await self.network.hold(sessions)
+        for held in sessions:
+            await self.tell_systemd(held)
+
+    async def tell_systemd(self, held: Held) -> None:
+        for sandbox in list(held.sandboxes.values()):
+            if sandbox.unit and sandbox.state != "exited" and (assignments := sandbox.news_for_systemd()):
+                await self.network.janitor(systemd.set_properties, sandbox.unit, assignments)
+
+    def match_policy(self, held: Held) -> bool:
+        """Give a session its profile under the current policy. True if that differs from the one it had."""
+        session = held.session
+        if session.policy_sha256 == self.policy.sha256 or session.posture.state == "closed":
+            return False
+        try:
+            profile = self.policy.policy.select(session.labels, session.chosen_profile)
+        except Refused as error:
+            if held.sandboxes:
+                self.audit.record("profile_kept", session, profile=session.profile.name, cause=str(error))
+            return False
+        self.measure(held)
+        changed, already_over = (
+            profile != session.profile,
+            not session.effective.observes and session.breaches(),
+        )
+        session.set_profile(profile, self.policy.sha256)
+        self.store.save_session(session)
+        if changed:
+            self.audit.record("profile_changed", session, profile=profile.name)
+            self.evaluate(held, edited=not already_over)
+        return changed
+
+    async def apply_policy(self, policy: LoadedPolicy) -> None:
+        async with self.changing:
+            self.policy = policy
+            await self.reconfigure([held for held in list(self.held.values()) if self.match_policy(held)])
+
+    def find(self, session_id: str) -> Held | None:
+        """A session from memory, or else from the store."""
+        if session_id in self.held:
+            return self.held[session_id]
+        if (session := self.store.session(session_id)) is None:
+            return None
+        held = Held(session)
+        self._expire_overrides(session)
+        self.match_policy(held)
+        return held
+
+    def get(self, session_id: str) -> Held:
+        if (held := self.find(session_id)) is None:
+            raise NotFound(f"there is no session {session_id!r}; `quotad status --all` lists them")
+        return held
+
+    def keep(self, held: Held) -> None:
+        """Keep a session in memory, with an account in the kernel."""
+        if held.account is None:
+            held.account = self.network.meter.open_account(held.session.id, held.session.used)
+            self._by_account[held.account.index] = self.held[held.session.id] = held
+
+    def forget_if_idle(self, held: Held) -> None:
+        if held.account and not held.sandboxes:
+            self.measure(held)
+            del self._by_account[held.account.index], self.held[held.session.id]
+            held.account.close()
+            held.account = None
+            self._set_timer(held, busy=False)
+
+    def save_totals(self) -> None:
+        """Save every session that has used more than time, which a restart works out by itself."""
+        for held in list(self.held.values()):
+            before = held.saved_usage
+            busy = self.measure(held)
+            held.saved_usage = {name: used for name, used in held.session.used.items() if name != "wall_time"}
+            if busy:
+                self.evaluate(held)
+            if held.saved_usage != before:
+                self.store.save_session(held.session)
+        self.store.commit()

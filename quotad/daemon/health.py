@@ -1,0 +1,73 @@
+"""/healthz, /readyz and /metrics."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.metrics import Metrics
+from quotad.errors import Refused
+
+
+class Health:
+    def __init__(self, enforcer: Enforcer, metrics: Metrics, policy_error: Callable[[], str | None]) -> None:
+        self._enforcer = enforcer
+        self._metrics = metrics
+        self._policy_error = policy_error
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/healthz", self._alive),
+            web.get("/readyz", self._ready),
+            web.get("/metrics", self._expose),
+        ]
+
+    async def listen(self, host: str, port: int) -> None:
+        app = web.Application()
+        app.add_routes(self.routes())
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise Refused(
+                f"cannot serve metrics: {error.strerror}; set QUOTAD_METRICS_LISTEN to a free port, or off"
+            ) from None
+
+    def _faults(self) -> list[str]:
+        """Why a new sandbox might be refused or cut off."""
+        network = self._enforcer.network
+        faults = [
+            self._enforcer.store.failure,
+            None if network.edge.connected else "the edge is not running, so sandboxes cannot use names",
+            "the nftables table is being repaired" if network.firewall_damaged else None,
+        ]
+        return [fault for fault in faults if fault]
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "policy_sha256": self._enforcer.policy.sha256,
+            "policy_error": self._policy_error(),
+            "faults": self._faults(),
+        }
+
+    async def _alive(self, _request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _ready(self, _request: web.Request) -> web.Response:
+        faults = self._faults()
+        return web.Response(text="\n".join(faults or ["ok"]) + "\n", status=503 if faults else 200)
+
+    async def _expose(self, _request: web.Request) -> web.Response:
+        enforcer, metrics = self._enforcer, self._metrics
+        states = Counter(held.session.posture.state for held in enforcer.held.values())
+        for state in ("open", "tripped", "closed"):
+            metrics.sessions.labels(state).set(states[state])
+        metrics.sandboxes.set(sum(len(held.sandboxes) for held in enforcer.held.values()))
+        metrics.policy_valid.set(self._policy_error() is None)
+        metrics.edge_up.set(enforcer.network.edge.connected)
+        metrics.store_writable.set(enforcer.store.failure is None)
+        return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -1,0 +1,26 @@
+"""Prometheus metrics. No label takes a session's id or labels, so the number of series is fixed."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.events = Counter("quotad_events", "Audit events.", ["kind"], registry=registry)
+        self.trips = Counter("quotad_trips", "Trips of the breaker.", ["rule", "action"], registry=registry)
+        self.denials = Counter("quotad_denials", "Refused flows and look-ups.", ["rule"], registry=registry)
+        self.failed_steps = Counter(
+            "quotad_failed_steps", "Steps of containment that did not read back.", ["step"], registry=registry
+        )
+        self.containment = Histogram(
+            "quotad_containment_seconds",
+            "From a breach to its containment being read back.",
+            buckets=(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 1, 5),
+            registry=registry,
+        )
+        self.sessions = Gauge("quotad_sessions", "Sessions that have a sandbox.", ["state"], registry=registry)
+        self.sandboxes = Gauge("quotad_sandboxes", "Sandboxes held.", registry=registry)
+        self.policy_valid = Gauge("quotad_policy_valid", "0 while the policy file is rejected.", registry=registry)
+        self.edge_up = Gauge("quotad_edge_up", "1 while the edge is connected.", registry=registry)
+        self.store_writable = Gauge("quotad_store_writable", "0 while writes to the store fail.", registry=registry)

@@ -1,0 +1,160 @@
+"""Holding sandboxes' links: the tc programs, the firewall and the edge, changed together."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from quotad.daemon.edge_link import EdgeLink
+from quotad.daemon.held import Held
+from quotad.daemon.sandbox import Sandbox
+from quotad.daemon.tasks import Worker
+from quotad.errors import Refused, Unenforceable
+from quotad.kernel import pool
+from quotad.kernel.firewall import Firewall, Guard
+from quotad.kernel.layout import ADDRESSES_PER_LINK
+from quotad.kernel.links import Link
+from quotad.kernel.meter import Account, Meter
+from quotad.kernel.nftables import NftablesError
+from quotad.kernel.ruleset import EdgeEndpoint
+from quotad.policy.addresses import Address
+from quotad.policy.schema import Profile
+
+_LinkEntry = tuple[Link, Account, int]
+
+
+def link_bandwidth(profile: Profile, sandbox: Sandbox) -> int:
+    """A sandbox's links share its bandwidth evenly. Zero is no limit."""
+    limit = profile.limits.bandwidth
+    return max(limit // len(sandbox.record.links), 1) if limit and not profile.observes else 0
+
+
+class Network:
+    def __init__(self, meter: Meter, firewall: Firewall, edge: EdgeLink) -> None:
+        self.meter = meter
+        self.firewall = firewall
+        self.edge = edge
+        self.worker = Worker("network")
+        """The only thread that touches the firewall."""
+        self.janitor = Worker("janitor")
+        """For what takes tens of milliseconds, and should not hold up an attach."""
+        self.by_address: dict[Address, Sandbox] = {}
+        self.by_ifindex: dict[int, Sandbox] = {}
+        self.firewall_damaged = False
+        self._tags: set[int] = set()
+
+    def check_can_serve(self, profile: Profile, launched: bool) -> None:
+        network = profile.network
+        if (network.name_rules or network.public_rules) and not self.edge.connected:
+            raise Unenforceable(
+                "network.allow", "the edge is not running, so no name would resolve; start `quotad edge`"
+            )
+        versions = {rule.network.version if rule.network else 4 for rule in network.address_rules}
+        for version in (versions | ({4} if profile.observes else set())) if launched else ():
+            if not pool.forwards(version):
+                setting = "net.ipv4.ip_forward" if version == 4 else "net.ipv6.conf.all.forwarding"
+                raise Unenforceable("network.allow", f"the node does not forward IPv{version}; sysctl -w {setting}=1")
+
+    def _new_tag(self) -> int:
+        while (tag := (1 << 31 | secrets.randbits(31)) & -ADDRESSES_PER_LINK) in self._tags:
+            pass
+        return tag
+
+    def set_links(self, sandbox: Sandbox, links: Sequence[Link]) -> None:
+        """Note which links are a sandbox's. `hold` then tells the kernel."""
+        for link in links:
+            holders = [self.by_ifindex.get(link.ifindex), *map(self.by_address.get, link.addresses)]
+            if other := next((holder for holder in holders if holder not in (None, sandbox)), None):
+                raise Refused(
+                    f"{link.name} or its address already belongs to sandbox {other.id} of session "
+                    f"{other.record.session}; each sandbox needs a link and addresses of its own"
+                )
+        for link in sandbox.record.links:
+            if self.by_ifindex.get(link.ifindex) is sandbox:
+                del self.by_ifindex[link.ifindex]
+                self._tags.discard(link.tag)
+                for address in link.addresses:
+                    del self.by_address[address]
+                if link.ifindex not in {kept.ifindex for kept in links}:
+                    self.meter.close_link(link.ifindex)
+        tagged = []
+        for link in links:
+            tagged.append(link if link.tag else link.model_copy(update={"tag": self._new_tag()}))
+            self._tags.add(tagged[-1].tag)
+            self.by_ifindex[link.ifindex] = sandbox
+            self.by_address |= dict.fromkeys(link.addresses, sandbox)
+        sandbox.record.links = tuple(tagged)
+
+    def tell_edge(self, held: Held) -> None:
+        for sandbox in held.sandboxes.values():
+            self.edge.put(sandbox.id, sandbox.addresses, held.rules, stopped=held.session.posture.state != "open")
+
+    def _plan(self, sessions: Iterable[Held], only: Sandbox | None) -> tuple[dict[str, Guard], list[_LinkEntry]]:
+        guards, entries = {}, []
+        for held in sessions:
+            assert held.account
+            self.tell_edge(held)
+            for sandbox in [only] if only else held.sandboxes.values():
+                guards[sandbox.id] = Guard(sandbox.record.links, held.rules)
+                for link in sandbox.record.links:
+                    entries.append((link, held.account, link_bandwidth(held.session.effective, sandbox)))
+        return guards, entries
+
+    def _hold_links(self, entries: Iterable[_LinkEntry]) -> None:
+        for link, account, bandwidth in entries:
+            self.meter.hold_link(link, account, bandwidth)
+
+    async def hold(self, sessions: Iterable[Held], only: Sandbox | None = None) -> None:
+        """Put the sessions' network policies in force, on all their sandboxes or on one."""
+        guards, entries = self._plan(sessions, only)
+
+        def apply() -> None:
+            # Until the last of these is done the link is closed, not open.
+            for link, _, _ in entries if only else ():
+                self.meter.attach_filters(link.ifindex)
+            self.firewall.update(guards)
+            self._hold_links(entries)
+
+        await self.worker(apply)
+        await self.edge.catch_up()
+
+    async def adopt(self, sessions: Iterable[Held], edge: Sequence[EdgeEndpoint]) -> None:
+        """Take over from the last daemon, with no gap."""
+        guards, entries = self._plan(sessions, None)
+
+        def apply() -> None:
+            self._hold_links(entries)
+            self.firewall.rebuild(guards, edge)
+            for link, _, _ in entries:
+                # A link that has just been deleted needs no filter; `status` shows any other failure.
+                with suppress(OSError):
+                    if not self.meter.has_filters(link.ifindex):
+                        self.meter.attach_filters(link.ifindex)
+            self.meter.sweep({link.ifindex for link, _, _ in entries})
+
+        await self.worker(apply)
+
+    async def release(self, sandbox: Sandbox) -> None:
+        """A link that outlives its sandbox keeps its filters, and so stays closed."""
+        self.set_links(sandbox, ())
+        self.edge.remove(sandbox.id)
+        await self.worker(self.firewall.update, {sandbox.id: None})
+
+    async def point_at_edge(self, endpoints: Sequence[EdgeEndpoint]) -> None:
+        # If the table is damaged, its repair has the new endpoints.
+        with suppress(NftablesError):
+            await self.worker(self.firewall.set_edge, endpoints)
+
+    async def read_back(self, sandbox: Sandbox) -> tuple[str | None, list[int | None]]:
+        """Why the network is not held, if it is not; and the bandwidth that the kernel has for each link."""
+        links = sandbox.record.links
+
+        def read() -> tuple[str | None, list[int | None]]:
+            rates = [self.meter.bandwidth_of(link.ifindex) for link in links]
+            for link, rate in zip(links, rates, strict=True):
+                if rate is None or not self.meter.has_filters(link.ifindex):
+                    return f"{link.name} has lost its tc filters", rates
+                if self.firewall_damaged or not all(map(self.firewall.holds, link.addresses)):
+                    return "the nftables table is damaged, so traffic is cut until it is repaired", rates
+            return None, rates
+
+        return await self.worker(read)

@@ -1,0 +1,158 @@
+"""A held sandbox's cgroup: what it can enforce, what it has used, and making it match its session."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from quotad.core.breaker import Hold
+from quotad.kernel import disks, limits, systemd
+from quotad.kernel.cgroup import Cgroup, CgroupGone, enable_controllers, offered_controllers
+from quotad.policy.addresses import Address
+from quotad.policy.schema import Profile
+from quotad.policy.units import describe
+from quotad.store.sandbox_record import SandboxRecord
+
+SandboxState = Literal["running", "paused", "exited"]
+
+# By rule: the file and the counter that show it being hit.
+_HIT_COUNTERS = {"limits.memory": ("memory.events", "oom_kill"), "limits.pids": ("pids.events", "max")}
+_GUEST_PIDS = "the guest's processes are invisible to the node, and a limit on the runtime's threads would crash it"
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class Sandbox:
+    def __init__(self, record: SandboxRecord, cgroup: Cgroup, root: Path) -> None:
+        self.id = record.id
+        self.record = record
+        self.cgroup = cgroup
+        self.unit = systemd.owning_unit(root, record.cgroup)
+        self.releasing: asyncio.Task[None] | None = None
+        self.resolved_names: dict[Address, str] = {}
+        """Only in observe mode: the name by which it found an address."""
+        self._root = root
+        self._controllers = offered_controllers(record.cgroup)
+        self._disks = disks.disks()
+        self._told_systemd: list[str] = []
+        self._knobs_touched: set[str] = set(record.ceilings.ours)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [address for link in self.record.links for address in link.addresses]
+
+    @property
+    def state(self) -> SandboxState:
+        try:
+            events = self.cgroup.counters("cgroup.events")
+        except CgroupGone:
+            return "exited"
+        return "exited" if not events["populated"] else "paused" if events["frozen"] else "running"
+
+    def _demands(self, profile: Profile) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """Each rule of the profile that needs controllers, with those."""
+        for rule, controllers in limits.CONTROLLERS_FOR.items():
+            section, _, key = rule.partition(".")
+            if getattr(getattr(profile, section), key) is not None and not self._exempt(rule):
+                yield rule, controllers
+        if profile.breaker.action == "isolate":
+            yield "breaker.action", ("cpu",)
+
+    def _exempt(self, rule: str) -> bool:
+        return rule == "limits.pids" and self.record.runtime != "process"
+
+    def prepare(self, profile: Profile) -> None:
+        """Get the controllers that the profile needs, if the node has them."""
+        needed = {name for _, controllers in self._demands(profile) for name in controllers}
+        if not needed <= self._controllers and self.cgroup.exists:
+            enable_controllers(self._root, self.record.cgroup, needed)
+            self._controllers = set(self.cgroup.read("cgroup.controllers").split())
+
+    def obstacles(self, profile: Profile) -> dict[str, str]:
+        """By rule, why it cannot be enforced here, and the fix."""
+        found = {}
+        for rule, controllers in self._demands(profile):
+            for name in set(controllers) - self._controllers:
+                found[rule] = (
+                    f"{self.record.cgroup} cannot be given the {name} controller; move the processes out of its parents"
+                    if name in offered_controllers(self._root)
+                    else f"cgroup v2 has no {name} controller on this node; boot with "
+                    f"systemd.unified_cgroup_hierarchy=1, or remove {rule} from the profile"
+                )
+        memory = profile.limits.memory
+        if memory and "limits.memory" not in found and not profile.observes:
+            with suppress(CgroupGone):
+                lowers = memory < limits.read_knob(self.cgroup, "memory.max")
+                if lowers and (used := limits.unreclaimable_memory(self.cgroup)) > memory:
+                    found["limits.memory"] = (
+                        f"the sandbox already uses {describe('memory', used)}, so the limit would kill it; raise it"
+                    )
+        return found
+
+    def _wanted_knobs(self, profile: Profile, hold: Hold) -> limits.Knobs:
+        values = {} if profile.observes else limits.values_of(profile.limits)
+        blocked = self.obstacles(profile)
+        if hold == "isolate" and "cpu" in self._controllers:
+            values["cpu"] = limits.ISOLATED_CORES
+        wanted: limits.Knobs = {}
+        for key, value in values.items():
+            knobs = limits.knobs_for(key, value, self.cgroup)
+            if f"limits.{key}" in blocked:
+                # Keep the last limit that could be set.
+                wanted |= {knob: last for knob, last in self.record.ceilings.ours.items() if knob in knobs}
+            elif not self._exempt(f"limits.{key}"):
+                wanted |= knobs
+        return wanted
+
+    def apply_limits(self, profile: Profile, hold: Hold) -> list[str]:
+        """Returns the settings that someone else had loosened."""
+        self._disks = disks.disks()
+        wanted = self._wanted_knobs(profile, hold)
+        self._knobs_touched.update(wanted)
+        return self.record.ceilings.apply(self.cgroup, wanted)
+
+    def disks_have_changed(self) -> bool:
+        return self._disks != disks.disks()
+
+    def news_for_systemd(self) -> list[str]:
+        """The unit's properties, if it has a unit and they have changed since the last call."""
+        assignments = systemd.properties(self.record.ceilings, self._knobs_touched) if self.unit else []
+        changed, self._told_systemd = assignments != self._told_systemd, assignments
+        return assignments if changed else []
+
+    def take_usage(self) -> dict[str, float]:
+        """What it has used since the last call, for each budget that can be measured."""
+        try:
+            now: dict[str, float] = {"cpu_time": self.cgroup.cpu_seconds()}
+            if {"io", "memory"} <= self._controllers:
+                now["disk_written"] = disks.bytes_written(self.cgroup)
+        except CgroupGone:
+            return {}
+        last = self.record.readings
+        # Dirty pages that are deleted unwritten make a reading fall. Its highest point is what is charged.
+        usage = {name: max(value - last.get(name, value), 0) for name, value in now.items()}
+        last |= {name: max(value, last.get(name, value)) for name, value in now.items()}
+        return usage
+
+    def take_limit_hits(self) -> dict[str, int]:
+        """The limits hit for the first time, or ten times as often as when last reported."""
+        news = {}
+        for rule, (name, counter) in _HIT_COUNTERS.items():
+            if name.partition(".")[0] in self._controllers:
+                count, before = self.cgroup.counters(name)[counter], self.record.limit_hits.get(rule, 0)
+                if count > before and (not before or len(str(count)) > len(str(before))):
+                    news[rule] = count
+                self.record.limit_hits |= {rule: count} if count else {}
+        return news
+
+    def limit_fault(self, profile: Profile, key: str, value: float) -> str | None:
+        """Why the cgroup does not hold a limit, if it does not."""
+        if self._exempt(f"limits.{key}"):
+            return _GUEST_PIDS
+        for knob, most in () if profile.observes else limits.knobs_for(key, value, self.cgroup).items():
+            if limits.read_knob(self.cgroup, knob) > most:
+                return f"{knob} is above the limit"
+        return None

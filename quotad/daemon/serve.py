@@ -1,0 +1,215 @@
+"""Starting the enforcer: every part, in the order that leaves no gap."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+import structlog
+import uvloop
+
+from quotad.daemon import leftovers, reloading
+from quotad.daemon.api import AdminApi, bind_admin_socket
+from quotad.daemon.audit import Audit
+from quotad.daemon.custody import Custody
+from quotad.daemon.edge_link import EdgeLink
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.health import Health
+from quotad.daemon.metrics import Metrics
+from quotad.daemon.network import Network
+from quotad.daemon.settings import Settings
+from quotad.daemon.tasks import every, spawn
+from quotad.daemon.watch import Watch
+from quotad.edge import protocol
+from quotad.errors import Refused
+from quotad.kernel import pool
+from quotad.kernel.firewall import Firewall
+from quotad.kernel.meter import Meter
+from quotad.kernel.pins import Pins
+from quotad.kernel.ruleset import EdgeEndpoint
+from quotad.policy.addresses import Address, metadata_addresses
+from quotad.policy.loading import LoadedPolicy
+from quotad.store.database import Store
+
+_SAVE_SECONDS = 4
+_EDGE_START_SECONDS = 60
+
+
+def prepare_process(settings: Settings) -> None:
+    if os.geteuid() != 0:
+        raise Refused("the daemon needs root, to write cgroups and load eBPF; run it with sudo")
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelName(settings.log_level.upper())),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A trip must not wait behind the sandboxes for a core, nor behind a worker thread for the interpreter.
+    with suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, -20)
+    sys.setswitchinterval(0.0005)
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = Store(settings.state_dir)
+        self.metrics = Metrics()
+        self.audit = Audit(self.store, self.metrics)
+        self._edge_process: subprocess.Popen[bytes] | None = None
+        self._stopping = False
+
+    async def start(self, policy: LoadedPolicy, policy_error: Callable[[], str | None] = lambda: None) -> None:
+        settings = self.settings
+        listener = bind_admin_socket(settings.socket, settings.admin_group)
+        # The edge starts up while the programs compile.
+        self._keep_edge_running()
+        pins = Pins(settings.bpffs, settings.instance)
+        pins.load()
+        meter = Meter(pins, settings.instance)
+        metadata = metadata_addresses(settings.extra_metadata_addresses)
+        firewall = Firewall(settings.instance, metadata, settings.pool, settings.edge_uid)
+        network = Network(meter, firewall, EdgeLink(settings, await self._claim_edge_addresses()))
+        self.enforcer = Enforcer(policy, self.store, network, self.audit, self.metrics)
+        self.custody = Custody(self.enforcer, settings, self.metrics)
+        self._watch = Watch(self.enforcer, self.custody)
+
+        await self.custody.adopt([] if settings.start_edge else self._last_edge_endpoints())
+        pins.remove_outdated()
+        await self._renew_lease()
+        self._watch.listen()
+        await self._listen_for_edge()
+        spawn(every(min(settings.lease / 4, _SAVE_SECONDS), self._renew_lease))
+        spawn(every(_SAVE_SECONDS, self._housekeep))
+
+        health = Health(self.enforcer, self.metrics, policy_error)
+        if settings.metrics_listen:
+            await health.listen(*settings.metrics_listen)
+        listener.listen(1024)
+        spawn(AdminApi(self.enforcer, self.custody, health).serve(listener))
+        self.audit.record("started", adopted=len(self.custody.sandboxes), policy_sha256=policy.sha256)
+        # What exists by now lives for ever, and a collection that walked it would delay a trip.
+        gc.freeze()
+
+    async def _claim_edge_addresses(self) -> list[Address]:
+        addresses = leftovers.saved_edge_addresses(self.store)
+        await asyncio.to_thread(pool.keep_edge_addresses, addresses)
+        addresses = addresses or list(await asyncio.to_thread(self.settings.pool.claim_edge_addresses))
+        self.store.set_meta("edge_addresses", json.dumps([str(address) for address in addresses]).encode())
+        self.store.commit()
+        return addresses
+
+    def _last_edge_endpoints(self) -> list[EdgeEndpoint]:
+        """An edge that runs as its own service goes on serving while the enforcer restarts."""
+        saved = json.loads(self.store.meta("edge_endpoints") or "[]")
+        return [EdgeEndpoint(ip_address(address), *ports) for address, *ports in saved]
+
+    async def _listen_for_edge(self) -> None:
+        network = self.enforcer.network
+
+        async def on_change(endpoints: list[EdgeEndpoint]) -> None:
+            if self._stopping:
+                return
+            saved = [[str(each.address), each.dns_udp, each.dns_tcp, each.relay] for each in endpoints]
+            self.store.set_meta("edge_endpoints", json.dumps(saved).encode())
+            self.audit.record("edge_connected" if endpoints else "edge_lost")
+            await network.point_at_edge(endpoints)
+            if not endpoints:
+                asyncio.get_running_loop().call_later(0.2, self._keep_edge_running)
+
+        self._edge_server = await network.edge.listen(on_change)
+        if self._edge_process:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(network.edge.ready.wait(), _EDGE_START_SECONDS)
+
+    def _keep_edge_running(self) -> None:
+        running = self._edge_process and self._edge_process.poll() is None
+        if self.settings.start_edge and not running and not self._stopping:
+            # It gets none of this process's environment, which may have secrets.
+            self._edge_process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-I",
+                    "-m",
+                    "quotad.edge",
+                    str(self.settings.socket),
+                    str(self.settings.edge_uid),
+                    str(os.getpid()),
+                ],
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    async def _renew_lease(self) -> None:
+        self.enforcer.network.meter.renew_lease(self.settings.lease)
+
+    async def _housekeep(self) -> None:
+        self._keep_edge_running()
+        self._watch.sweep()
+        self.enforcer.save_totals()
+        await self.custody.denials.collect()
+        await asyncio.to_thread(self.store.checkpoint)
+
+    def stop(self) -> None:
+        """Every guard stays in force."""
+        self._stopping = True
+        if self._edge_process:
+            self._edge_process.kill()
+            self._edge_process.wait()
+
+
+def stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def _tell_systemd_ready() -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
+            notify.sendto(b"READY=1", "\0" + address[1:] if address.startswith("@") else address)
+
+
+async def _serve(settings: Settings, policy_path: Path) -> None:
+    daemon, stop = Daemon(settings), stop_signal()
+    file = reloading.PolicyFile(policy_path, daemon.store, daemon.audit)
+    try:
+        await daemon.start(file.first_load(), lambda: file.error)
+        spawn(every(reloading.POLL_SECONDS, lambda: file.poll(daemon.enforcer)))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(file.reload(daemon.enforcer)))
+        _tell_systemd_ready()
+        await stop.wait()
+    finally:
+        daemon.stop()
+    async with daemon.enforcer.changing:
+        await daemon.custody.denials.collect()
+        daemon.audit.record("stopped")
+        daemon.enforcer.save_totals()
+    for path in (settings.socket, Path(protocol.socket_path(str(settings.socket)))):
+        path.unlink(missing_ok=True)
+
+
+def serve(settings: Settings, policy_path: Path) -> None:
+    prepare_process(settings)
+    leftovers.lock_state(settings.state_dir)
+    uvloop.run(_serve(settings, policy_path))

@@ -1,0 +1,112 @@
+"""Node settings: from `QUOTAD_*` variables, then the settings file, then the secrets folder."""
+
+import hashlib
+import os
+from functools import cached_property
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from quotad import paths
+from quotad.errors import BadInput
+from quotad.kernel.layout import MAX_ACCOUNTS
+from quotad.kernel.pool import Pool
+from quotad.policy.addresses import Network
+from quotad.policy.base import AnyCase, Duration
+from quotad.policy.document import Document, explain_error, parse_document, read_bounded
+from quotad.policy.network import parse_ports, split_host_port
+
+_DEFAULT_FILE = Path("/etc/quotad/settings.yaml")
+
+
+def _split_commas(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _parse_listen(value: Any) -> tuple[str, int] | None:
+    if value is None or str(value).strip().lower() == "off":
+        return None
+    host, port = split_host_port(str(value))
+    if not host or port is None:
+        raise ValueError(f"cannot read {value!r}; write an address and port such as 127.0.0.1:9477, or off")
+    return host, parse_ports(port)[0]
+
+
+def _check_pool(network: Network) -> Network:
+    if network.num_addresses < (256 if network.version == 4 else 2**32):
+        raise ValueError(f"{network} is too small; give at least a /24 for IPv4 and a /96 for IPv6")
+    return network
+
+
+def _check_lease(seconds: float) -> float:
+    if seconds < 1:
+        raise ValueError("a lease under 1s would lapse under load; write a value such as 2m")
+    return seconds
+
+
+Addresses = Annotated[list[IPvAnyAddress], NoDecode, BeforeValidator(_split_commas)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="QUOTAD_", env_ignore_empty=True, hide_input_in_errors=True)
+
+    state_dir: Annotated[Path, AfterValidator(Path.resolve)] = Path("/var/lib/quotad")
+    admin_group: str | None = None
+    metrics_listen: Annotated[tuple[str, int] | None, NoDecode, BeforeValidator(_parse_listen)] = Field(
+        "127.0.0.1:9477", validate_default=True
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    lease: Annotated[Duration, AfterValidator(_check_lease)] = Field("2m", validate_default=True)
+    max_sandboxes: Annotated[int, Field(ge=1, le=MAX_ACCOUNTS)] = 2000
+    bpffs: Path = Path("/sys/fs/bpf")
+    pool_ipv4: Annotated[IPv4Network, AfterValidator(_check_pool)] = IPv4Network("10.213.0.0/16")
+    pool_ipv6: Annotated[IPv6Network, AfterValidator(_check_pool)] = IPv6Network("fd71:756f:7461::/64")
+    extra_metadata_addresses: Addresses = []
+    resolvers: Addresses = []
+    edge_uid: Annotated[int, Field(gt=0, lt=2**32 - 1)] = 60901
+    start_edge: bool = True
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The settings file comes in as keyword arguments, having been read like a policy.
+        return env_settings, init_settings, file_secret_settings
+
+    @cached_property
+    def instance(self) -> str:
+        """Names this daemon's table, pins and cgroup."""
+        return hashlib.sha256(os.fsencode(self.state_dir)).hexdigest()[:8]
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.pool_ipv4, self.pool_ipv6)
+
+    @property
+    def socket(self) -> Path:
+        return Path(paths.admin_socket())
+
+
+def load_settings() -> Settings:
+    given = os.environ.get("QUOTAD_SETTINGS_FILE")
+    path = Path(given or _DEFAULT_FILE)
+    document = Document(str(path), {}, {(): 1})
+    if given or path.exists():
+        document = parse_document(read_bounded(path), str(path))
+    if not isinstance(document.data, dict) or any(key.startswith("_") for key in document.data):
+        raise BadInput(f"{path}:1: expected `setting: value` pairs")
+    try:
+        return Settings(**document.data, _secrets_dir=os.environ.get("QUOTAD_SECRETS_DIR"))
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        if key in document.data and f"QUOTAD_{key.upper()}" not in os.environ:
+            raise BadInput(document.explain(error, Settings)) from None
+        raise BadInput(f"QUOTAD_{key.upper()}: {explain_error(error, Settings)}") from None

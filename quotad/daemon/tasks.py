@@ -1,0 +1,52 @@
+"""Work that runs beside the enforcer's loop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
+
+import structlog
+
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+_log = structlog.get_logger()
+# The loop holds tasks only weakly.
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """Start work that nobody may wait for. A failure is logged."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        _log.error("task_failed", exc_info=error)
+
+
+async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
+    """Repeat work for ever. One failed round does not end the rest."""
+    while True:
+        await asyncio.sleep(seconds)
+        await asyncio.wait([spawn(_call(work))])
+
+
+async def _call(work: Callable[[], Awaitable[object]]) -> None:
+    await work()
+
+
+class Worker:
+    """One thread that makes blocking calls in the order in which they were asked for."""
+
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    def __call__(
+        self, call: Callable[Arguments, Result], *arguments: Arguments.args, **keywords: Arguments.kwargs
+    ) -> asyncio.Future[Result]:
+        return asyncio.wrap_future(self._executor.submit(call, *arguments, **keywords))

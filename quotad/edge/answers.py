@@ -1,0 +1,83 @@
+"""Answering a sandbox's DNS questions."""
+
+import dns.edns
+import dns.exception
+import dns.flags
+import dns.message
+import dns.opcode
+import dns.rcode
+import dns.rdataclass
+import dns.rrset
+from dns.rdatatype import RdataType
+
+from quotad.edge.tenants import Tenant, Tenants
+from quotad.edge.upstream import Records, Upstream
+from quotad.policy import names, verdicts
+from quotad.policy.addresses import parse_address
+
+# Real questions are far shorter, and parsing time grows with length.
+MAX_QUESTION = 1024
+_UDP_PAYLOAD = 1232
+_ADDRESS_KINDS = (RdataType.A, RdataType.AAAA)
+# HTTPS and SVCB are left out: they carry address hints, and keys that would hide the name in TLS.
+_FORWARDED = (*_ADDRESS_KINDS, RdataType.CNAME, RdataType.MX, RdataType.SRV, RdataType.TXT)
+# The one question, and at most an EDNS record.
+_COUNTS = (bytes((0, 1, 0, 0, 0, 0, 0, 0)), bytes((0, 1, 0, 0, 0, 0, 0, 1)))
+
+
+def parse_question(wire: bytes) -> dns.message.Message | None:
+    if len(wire) > MAX_QUESTION or wire[4:12] not in _COUNTS:
+        return None
+    try:
+        query = dns.message.from_wire(wire)
+    except dns.exception.DNSException:
+        return None
+    is_question = query.opcode() == dns.opcode.QUERY and not query.flags & dns.flags.QR
+    return query if is_question else None
+
+
+class Answers:
+    def __init__(self, tenants: Tenants, upstream: Upstream) -> None:
+        self._tenants = tenants
+        self._upstream = upstream
+
+    async def answer(self, tenant: Tenant, wire: bytes, over_udp: bool) -> bytes | None:
+        query = parse_question(wire)
+        if query is None:
+            tenant.deny("network.name_check", "(malformed)", 0, "dns")
+            return None
+        question = query.question[0]
+        name = names.wire_name(question.name.to_text())
+        allowed = name is not None and bool(verdicts.rules_for_name(tenant.policy, name))
+        reply = dns.message.make_response(query, recursion_available=True, our_payload=_UDP_PAYLOAD, pad=0)
+
+        if name is None or not (allowed or tenant.observes):
+            tenant.deny("network.allow", name or "(malformed)", 0, "dns")
+            # Stub resolvers go on down their search list after NXDOMAIN, but give up after REFUSED.
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+            if query.edns >= 0:
+                blocked = dns.edns.EDEOption(dns.edns.EDECode.BLOCKED, "not in quotad's network.allow")
+                reply.use_edns(payload=_UDP_PAYLOAD, options=[blocked])
+        elif question.rdtype in _FORWARDED and question.rdclass == dns.rdataclass.IN:
+            records = await self._upstream.look_up(name, question.rdtype)
+            if records.data and not allowed:
+                tenant.deny("network.allow", name, 0, "dns")
+            if question.rdtype in _ADDRESS_KINDS:
+                records = self._reachable(tenant, name, records)
+            reply.set_rcode(records.rcode)
+            # The chain is flattened: a client that was shown a CNAME might ask for a name that is not allowed.
+            if records.data:
+                reply.answer.append(dns.rrset.from_rdata_list(question.name, records.ttl, list(records.data)))
+        most = min(max(query.payload, 512), _UDP_PAYLOAD) if over_udp else 65535
+        return reply.to_wire(max_size=most, prefer_truncation=True)
+
+    def _reachable(self, tenant: Tenant, name: str, records: Records) -> Records:
+        kept = []
+        for record in records.data:
+            address = parse_address(record.to_text())
+            if tenant.observes or verdicts.name_may_lead_to(tenant.policy, self._tenants.node, address):
+                tenant.remember_answer(name, address, records.ttl)
+                kept.append(record)
+            else:
+                tenant.deny("network.allow_private", str(address), 0, "dns")
+        return Records(records.rcode, kept, records.ttl)

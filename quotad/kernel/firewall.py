@@ -1,0 +1,163 @@
+"""Keeping quotad's nftables table in step with the sandboxes that it holds. Not thread-safe."""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from quotad.kernel import ruleset
+from quotad.kernel.links import Link
+from quotad.kernel.nftables import Nftables, NftablesError
+from quotad.kernel.notices import Overflow, RuleNotices
+from quotad.kernel.pool import Pool
+from quotad.kernel.ruleset import EdgeEndpoint, Rules
+from quotad.policy.addresses import Address, parse_address
+
+_PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp", 58: "icmp"}
+
+
+def table_name(instance: str) -> str:
+    return f"quotad_{instance}"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """One sandbox's place in the firewall."""
+
+    links: tuple[Link, ...]
+    rules: Rules
+
+    def elements(self) -> Iterator[tuple[tuple[str, str], str]]:
+        """Each set and key that it occupies, with the value if the set is a map."""
+        for link in self.links:
+            for index, address in enumerate(link.addresses):
+                version, tag = address.version, str(link.tag + index)
+                yield (f"held{version}", str(address)), ""
+                yield (f"tags{version}", tag), ""
+                yield (f"sources{version}", tag), f" : {address}"
+                for name in ("from", "to", "nat"):
+                    yield (f"{name}{version}", str(address)), f" : goto {name}_{self.rules.key}"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Packets that the firewall refused, or would have. `remote` is None for those past the listing rate."""
+
+    sandbox: Address
+    count: int
+    inbound: bool = False
+    remote: Address | None = None
+    protocol: str = ""
+    port: int | None = None
+
+
+class Firewall:
+    def __init__(self, instance: str, metadata: frozenset[Address], pool: Pool, edge_uid: int) -> None:
+        self.table = table_name(instance)
+        self.nftables = Nftables()
+        self.notices = RuleNotices()
+        # libnftables does not tell its netlink port, which is what sets quotad's own changes apart.
+        probe = f"{self.table}_{secrets.token_hex(4)}"
+        self.nftables.delete_table(probe)
+        self._own_ports = self.notices.editors(probe)
+        self._metadata = metadata
+        self._empty_table = ruleset.empty_table(self.table, metadata, pool, edge_uid)
+        self._guards: dict[str, Guard] = {}
+        self._users: Counter[str] = Counter()
+        self._edge: Sequence[EdgeEndpoint] = ()
+
+    def was_edited(self) -> bool:
+        """Whether anyone else has changed the table since the last call. Any thread may ask."""
+        try:
+            return bool(self.notices.editors(self.table) - self._own_ports)
+        except Overflow:
+            return True
+
+    def holds(self, address: Address) -> bool:
+        try:
+            self.nftables.run(f"get element inet {self.table} from{address.version} {{ {address} }}")
+        except NftablesError:
+            return False
+        return True
+
+    def rebuild(self, guards: Mapping[str, Guard] | None = None, edge: Sequence[EdgeEndpoint] | None = None) -> None:
+        """Replace the whole table in one transaction, whatever state it is in."""
+        guards = dict(self._guards if guards is None else guards)
+        self._edge = self._edge if edge is None else edge
+        self.nftables.run(
+            f"add table inet {self.table}\ndelete table inet {self.table}\n{self._empty_table}"
+            + ruleset.chains_text(self.table, ruleset.edge_chains(self._edge))
+            + self._chains_for(guard.rules for guard in guards.values())
+            + self._element_commands("add", _elements(guards.values()))
+        )
+        self._guards = guards
+        self._users = Counter(guard.rules.key for guard in guards.values())
+
+    def update(self, changes: Mapping[str, Guard | None]) -> None:
+        """Add, change or (with None) remove sandboxes, in one transaction."""
+        old = [self._guards[name] for name in changes if name in self._guards]
+        new = [guard for guard in changes.values() if guard]
+        users = self._users + Counter(guard.rules.key for guard in new) - Counter(guard.rules.key for guard in old)
+        before, after = _elements(old), _elements(new)
+        commands = (
+            self._chains_for(guard.rules for guard in new if guard.rules.key not in self._users)
+            + self._element_commands("delete", {key: "" for key, value in before.items() if after.get(key) != value})
+            + self._element_commands("add", {key: value for key, value in after.items() if before.get(key) != value})
+        )
+        for key in self._users.keys() - users.keys():
+            commands += "".join(
+                f"delete chain inet {self.table} {name}_{key}\n" for name in ("nat", "to", "from", "in", "out")
+            )
+        guards = {name: guard for name, guard in {**self._guards, **changes}.items() if guard}
+        try:
+            self.nftables.run(commands or "\n")
+        except NftablesError:
+            # Someone has just damaged the table.
+            self.rebuild(guards)
+        self._guards, self._users = guards, users
+
+    def set_edge(self, edge: Sequence[EdgeEndpoint]) -> None:
+        self._edge = edge
+        chains = ruleset.edge_chains(edge)
+        flushes = "".join(f"flush chain inet {self.table} {name}\n" for name in chains)
+        self.nftables.run(flushes + ruleset.chains_text(self.table, chains))
+
+    def _chains_for(self, rules: Iterable[Rules]) -> str:
+        distinct = {each.key: each for each in rules}.values()
+        return "".join(
+            ruleset.chains_text(self.table, ruleset.policy_chains(each, self._metadata)) for each in distinct
+        )
+
+    def _element_commands(self, verb: str, elements: Mapping[tuple[str, str], str]) -> str:
+        by_set = defaultdict(list)
+        for (name, key), value in elements.items():
+            by_set[name].append(key + value)
+        return "".join(
+            f"{verb} element inet {self.table} {name} {{ {', '.join(items)} }}\n" for name, items in by_set.items()
+        )
+
+    def take_refusals(self) -> list[Refusal]:
+        """What was refused since the last call."""
+        refusals = []
+        for name in ("denied_out", "denied_in", "unlisted"):
+            for version in ruleset.FAMILIES:
+                elements = self.nftables.elements(self.table, f"{name}{version}")
+                if elements:
+                    self.nftables.run(f"flush set inet {self.table} {name}{version}")
+                for element in elements:
+                    key, count = element["elem"]["val"], element["elem"]["counter"]["packets"]
+                    if name == "unlisted":
+                        refusals.append(Refusal(parse_address(key), count))
+                        continue
+                    sandbox, remote, number, port = key["concat"]
+                    protocol = _PROTOCOLS.get(number, f"protocol {number}")
+                    port = port if protocol in {"tcp", "udp"} else None
+                    inbound = name == "denied_in"
+                    refusals.append(
+                        Refusal(parse_address(sandbox), count, inbound, parse_address(remote), protocol, port)
+                    )
+        return refusals
+
+
+def _elements(guards: Iterable[Guard]) -> dict[tuple[str, str], str]:
+    return {key: value for guard in guards for key, value in guard.elements()}

@@ -1,0 +1,97 @@
+"""Limits as cgroup settings. They only ever tighten what the runtime has set."""
+
+import math
+import mmap
+from collections.abc import Mapping
+
+import psutil
+from pydantic import BaseModel
+
+from quotad.kernel.cgroup import Cgroup
+from quotad.kernel.disks import disks
+from quotad.policy.schema import Limits
+
+CONTROLLERS_FOR = {
+    "limits.cpu": ("cpu",),
+    "limits.memory": ("memory",),
+    "limits.pids": ("pids",),
+    # Writeback is charged to a cgroup only when it has both.
+    "limits.disk_io": ("io", "memory"),
+    "budgets.disk_written": ("io", "memory"),
+}
+ISOLATED_CORES = 0.01
+_CPU_PERIOD = 100_000
+
+# A knob is one number: "memory.max", or "io.max 8:0 rbps". CPU is in microseconds of each 100 ms.
+Knobs = dict[str, int]
+
+
+def knobs_for(key: str, value: float, cgroup: Cgroup) -> Knobs:
+    match key:
+        case "cpu":
+            return {"cpu.max": round(value * _CPU_PERIOD)}
+        case "memory":
+            swap = {"memory.swap.max": 0} if cgroup.has("memory.swap.max") or psutil.swap_memory().total else {}
+            return {"memory.max": int(value) // mmap.PAGESIZE * mmap.PAGESIZE, **swap}
+        case "pids":
+            return {"pids.max": int(value)}
+        case "disk_io":
+            return {f"io.max {disk} {way}": max(int(value), 2) for disk in disks() for way in ("rbps", "wbps")}
+    return {}
+
+
+def values_of(limits: Limits) -> dict[str, float]:
+    return {key: value for key in Limits.model_fields if (value := getattr(limits, key)) is not None}
+
+
+def read_knob(cgroup: Cgroup, knob: str) -> float:
+    name, *where = knob.split()
+    text = cgroup.per_device(name).get(where[0], {}).get(where[1], "max") if where else cgroup.read(name)
+    value, *period = text.split()
+    if value == "max":
+        return math.inf
+    return int(value) * _CPU_PERIOD // int(period[0]) if period else int(value)
+
+
+def _write_knob(cgroup: Cgroup, knob: str, value: float) -> None:
+    name, *where = knob.split()
+    text = "max" if value == math.inf else str(int(value))
+    if name == "cpu.max":
+        text += f" {_CPU_PERIOD}"
+    cgroup.write(name, f"{where[0]} {where[1]}={text}" if where else text)
+
+
+def unreclaimable_memory(cgroup: Cgroup) -> int:
+    """What a lower `memory.max` could get back only by killing."""
+    stat = cgroup.counters("memory.stat")
+    return int(cgroup.read("memory.current")) - stat["active_file"] - stat["inactive_file"] - stat["slab_reclaimable"]
+
+
+class Ceilings(BaseModel):
+    """What the runtime set on a cgroup and what quotad has, so that each can change without erasing the other."""
+
+    theirs: Knobs = {}
+    ours: Knobs = {}
+
+    def apply(self, cgroup: Cgroup, wanted: Mapping[str, int]) -> list[str]:
+        """Hold each knob at the lower of the two. Returns those that someone had loosened."""
+        loosened = []
+        for knob in wanted.keys() | self.ours.keys():
+            # A disk that was unplugged takes its setting with it.
+            if knob.startswith("io.max") and knob.split()[1] not in disks():
+                self.ours.pop(knob, None)
+                continue
+            current = read_knob(cgroup, knob)
+            rewritten = current != self.ours.get(knob)
+            if rewritten:
+                self.theirs.pop(knob, None)
+                self.theirs |= {knob: int(current)} if current != math.inf else {}
+            target = min(self.theirs.get(knob, math.inf), wanted.get(knob, math.inf))
+            if target != current:
+                _write_knob(cgroup, knob, target)
+                loosened += [knob] if rewritten and knob in self.ours else []
+            if knob in wanted:
+                self.ours[knob] = int(target)
+            else:
+                self.ours.pop(knob)
+        return loosened

@@ -1,0 +1,168 @@
+"""Finding a sandbox's links, as the node sees them."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from pydantic import BaseModel, IPvAnyAddress
+from pyroute2 import IPRoute, NetlinkError
+
+from quotad import syscalls
+from quotad.errors import Refused
+from quotad.kernel.layout import ADDRESSES_PER_LINK
+from quotad.policy.addresses import Address, parse_address
+
+_UNICAST_ROUTE = 1
+_SCOPE_LINK = 253
+# Whatever these carry must still leave through one of the sandbox's other links.
+_INNER_KINDS = {
+    "veth",
+    "bridge",
+    "dummy",
+    "ifb",
+    "ipip",
+    "sit",
+    "gre",
+    "gretap",
+    "erspan",
+    "ip6tnl",
+    "ip6gre",
+    "vti",
+    "vti6",
+}
+
+
+class Link(BaseModel, frozen=True):
+    """The host side of a veth or a tap, and who is on the other side."""
+
+    ifindex: int
+    name: str
+    kind: str
+    host_mac: str
+    sandbox_mac: str
+    addresses: tuple[IPvAnyAddress, ...]
+    bridge: int = 0
+    bridge_mac: str = ""
+    peer_namespace: int | None = None
+    tag: int = 0
+    """Marks this link's sealed packets. Given when it is held."""
+
+
+@functools.cache
+def _routes_for(_thread: int) -> Any:
+    return IPRoute()
+
+
+def node_routes() -> Any:
+    """This thread's netlink socket in the node's namespace."""
+    return _routes_for(threading.get_ident())
+
+
+@contextmanager
+def routes_inside(namespace: int) -> Iterator[Any]:
+    with syscalls.inside_network(namespace), closing(IPRoute()) as routes:
+        yield routes
+
+
+def shares_node_network(pid: int) -> bool:
+    return os.path.samefile(f"/proc/{pid}/ns/net", "/proc/thread-self/ns/net")  # noqa: PTH121
+
+
+def _kind(message: Any) -> str:
+    return str(message.get(("linkinfo", "kind")) or "device")
+
+
+def host_side(**which: int | str) -> dict[str, Any] | None:
+    """The fields of a Link that the node controls, by `index` or `ifname`. None if there is no such link."""
+    try:
+        (message,) = node_routes().link("get", **which)
+        bridge = message.get("master") or 0
+        (master,) = node_routes().link("get", index=bridge) if bridge else (None,)
+    except NetlinkError:
+        return None
+    return {
+        "ifindex": message["index"],
+        "name": message.get("ifname"),
+        "kind": _kind(message) if master is None or _kind(master) == "bridge" else f"{_kind(master)} port",
+        "host_mac": message.get("address") or "",
+        "bridge": bridge,
+        "bridge_mac": master.get("address") if master else "",
+        "peer_namespace": message.get("link_netnsid"),
+    }
+
+
+def _checked(side: dict[str, Any], sandbox_mac: str, addresses: Sequence[Address]) -> Link:
+    link = Link(**side, sandbox_mac=sandbox_mac, addresses=tuple(dict.fromkeys(addresses)))
+    if link.kind not in {"veth", "tun"} or not link.host_mac:
+        raise Refused(f"{link.name} ({link.kind}) cannot be held; use a veth or a tap, routed or on a Linux bridge")
+    if link.kind == "veth" and link.peer_namespace is None:
+        raise Refused(f"both ends of {link.name} are on the node; move one into the sandbox first")
+    if not 0 < len(link.addresses) <= ADDRESSES_PER_LINK:
+        raise Refused(
+            f"the sandbox has {len(link.addresses)} addresses on {link.name}, and 1 to {ADDRESSES_PER_LINK} are "
+            "needed; attach once its network is up, or give them with --address"
+        )
+    for address in link.addresses:
+        _check_routed_here(link, address)
+    return link
+
+
+def _check_routed_here(link: Link, address: Address) -> None:
+    """A sandbox's word for its own address counts only if the node agrees."""
+    try:
+        (route,) = node_routes().route("get", dst=str(address))
+        routed = route["type"] == _UNICAST_ROUTE and route.get("oif") == (link.bridge or link.ifindex)
+    except NetlinkError:
+        routed = False
+    if not routed or (link.bridge and route.get("gateway")):
+        raise Refused(
+            f"the node does not route {address} to {link.name}; add a route to it, or an address on its bridge, "
+            "or give the sandbox's real addresses with --address"
+        )
+
+
+def named_link(name: str, sandbox_mac: str | None, addresses: Sequence[Address]) -> Link:
+    side = host_side(ifname=name)
+    if side is None:
+        raise Refused(f"the node has no link named {name!r}; give the host side of the sandbox's veth or tap")
+    if sandbox_mac is None:
+        raise Refused(f"quotad cannot see who is behind {name}; give the guest's --mac and --address")
+    return _checked(side, sandbox_mac, addresses)
+
+
+def links_of(pid: int, given: Sequence[Address] = ()) -> list[Link]:
+    """Every way out of a process's network namespace. `given` replaces the addresses that it claims."""
+    with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
+        with routes_inside(namespace) as routes:
+            inner, claimed = list(routes.link("dump")), list(routes.addr("dump"))
+        sides = {message["index"]: _far_end(message) for message in inner if message["index"] != 1}
+        namespace_id = node_routes().get_netnsid(fd=namespace)["nsid"]
+
+    exits = [message for message in inner if sides.get(message["index"]) is not None]
+    if given and len(exits) != 1:
+        raise Refused(f"--address needs a sandbox with one link, and this has {len(exits)}")
+    found = []
+    for message in exits:
+        side = sides[message["index"]] or {}
+        if side.get("peer_namespace") != namespace_id:
+            raise Refused(
+                f"the sandbox's link {message.get('ifname')!r} ({_kind(message)}) does not end on this node, so "
+                "its traffic cannot be held; give it a veth to the node (not slirp, pasta or macvlan)"
+            )
+        own = [
+            parse_address(each.get("local") or each.get("address"))
+            for each in claimed
+            if each["index"] == message["index"] and each["scope"] < _SCOPE_LINK
+        ]
+        found.append(_checked(side, message.get("address"), given or own))
+    return found
+
+
+def _far_end(message: Any) -> dict[str, Any] | None:
+    """None for a link that leads nowhere by itself; {} for one that leads somewhere unknown."""
+    if message.get("link_netnsid") is None:
+        return None if _kind(message) in _INNER_KINDS else {}
+    return (_kind(message) == "veth" and host_side(index=message.get("link"))) or {}

@@ -1,0 +1,159 @@
+"""The daemon's side of bpf/meter.c: accounts, links and the lease."""
+
+import ctypes
+import hashlib
+import mmap
+import time
+from collections.abc import Collection, Mapping
+from ipaddress import IPv4Address, IPv6Address
+
+from quotad.core.budgets import KERNEL_COUNTED
+from quotad.errors import Refused
+from quotad.kernel import layout, libbpf
+from quotad.kernel.links import Link
+from quotad.kernel.pins import PROGRAMS, Pins
+from quotad.policy.addresses import Address
+
+_DIRECTIONS = (libbpf.INGRESS, libbpf.EGRESS)
+
+
+def dead_end(address: Address) -> Address:
+    """An unassigned multicast group whose Internet checksum equals the address's."""
+    group = int(IPv4Address("225.254.0.0") if address.version == 4 else IPv6Address("ff02:7164::"))
+    # The checksum adds 16-bit words modulo 0xffff, and 2**16 is 1 modulo that.
+    return type(address)(group + (int(address) - group) % 0xFFFF)
+
+
+def filter_handle(instance: str) -> int:
+    return int(instance, 16) | 1
+
+
+def remove_filters(ifindex: int, instance: str) -> None:
+    for direction in _DIRECTIONS:
+        libbpf.detach_filter(ifindex, direction, filter_handle(instance))
+
+
+def _fill(field: "ctypes.Array[ctypes.c_uint8]", content: bytes) -> None:
+    field[: len(content)] = list(content)
+
+
+def _packed(address: Address) -> bytes:
+    return address.packed if address.version == 6 else bytes(10) + b"\xff\xff" + address.packed
+
+
+class Account:
+    """A session's counters. Reads and writes go straight to the kernel's memory."""
+
+    def __init__(self, index: int, shared: layout.Account) -> None:
+        self.index = index
+        self._shared = shared
+        self._budgets: dict[str, layout.Budget] = dict(zip(KERNEL_COUNTED, shared.budgets, strict=True))
+
+    @property
+    def cut(self) -> bool:
+        return bool(self._shared.cut)
+
+    @cut.setter
+    def cut(self, cut: bool) -> None:
+        self._shared.cut = cut
+
+    def used(self) -> dict[str, int]:
+        return {name: budget.used for name, budget in self._budgets.items()}
+
+    def limits(self) -> dict[str, int]:
+        return {name: budget.limit for name, budget in self._budgets.items() if budget.limit != layout.NO_LIMIT}
+
+    def stopped_at(self) -> dict[str, int]:
+        return {name: budget.stopped_at - 1 for name, budget in self._budgets.items() if budget.stopped_at}
+
+    def seed(self, used: Mapping[str, float]) -> None:
+        for name, budget in self._budgets.items():
+            budget.used = int(used.get(name, 0))
+
+    def arm(self, limits: Mapping[str, float], ring_at: Mapping[str, float], needs_lease: bool) -> None:
+        self._shared.needs_lease = needs_lease
+        for name, budget in self._budgets.items():
+            budget.limit = int(limits.get(name, layout.NO_LIMIT))
+            budget.ring_at = int(-(-ring_at.get(name, layout.NO_LIMIT) // 1))
+            if 0 < budget.stopped_at <= budget.limit:
+                budget.stopped_at = 0
+
+    def close(self) -> None:
+        self._shared.cut = True
+        self._shared.owner = 0
+
+
+class Meter:
+    def __init__(self, pins: Pins, instance: str) -> None:
+        self._handle = filter_handle(instance)
+        self._links = libbpf.open_pin(pins.maps / "links")
+        self._programs = [libbpf.open_pin(pins.build / name) for name in PROGRAMS]
+        self._program_ids = [int(libbpf.describe(program)["prog_id"]) for program in self._programs]
+        self.bells = libbpf.RingBuffer(libbpf.open_pin(pins.build / "bells"))
+
+        accounts = layout.Account * layout.MAX_ACCOUNTS
+        self._accounts = accounts.from_buffer(
+            mmap.mmap(libbpf.open_pin(pins.maps / "accounts"), ctypes.sizeof(accounts))
+        )
+        self._lease = ctypes.c_uint64.from_buffer(mmap.mmap(libbpf.open_pin(pins.maps / "lease"), mmap.PAGESIZE))
+        self._inherited = {account.owner: index for index, account in enumerate(self._accounts) if account.owner}
+        self._next_account = 0
+
+    def renew_lease(self, seconds: float) -> None:
+        self._lease.value = time.monotonic_ns() + int(seconds * 1e9)
+
+    def open_account(self, session_id: str, used: Mapping[str, float]) -> Account:
+        """The account that the last daemon left for this session, or else a new one, cut until it is armed."""
+        owner = int.from_bytes(hashlib.sha256(session_id.encode()).digest()[:8]) | 1
+        if (index := self._inherited.pop(owner, None)) is not None:
+            return Account(index, self._accounts[index])
+        # Going round the table leaves a freed account alone for as long as possible.
+        for step in range(layout.MAX_ACCOUNTS):
+            index = (self._next_account + step) % layout.MAX_ACCOUNTS
+            if not self._accounts[index].owner:
+                self._next_account = index + 1
+                self._accounts[index] = layout.Account(owner=owner, cut=True)
+                account = Account(index, self._accounts[index])
+                account.seed(used)
+                return account
+        raise Refused(f"this node already runs {layout.MAX_ACCOUNTS} sessions; wait for one to end")
+
+    def sweep(self, held_links: Collection[int]) -> None:
+        """Close what the last daemon left and no session has claimed."""
+        for ifindex in set(libbpf.keys(self._links)).difference(held_links):
+            self.close_link(ifindex)
+        while self._inherited:
+            index = self._inherited.popitem()[1]
+            Account(index, self._accounts[index]).close()
+
+    def hold_link(self, link: Link, account: Account, bytes_per_second: int) -> None:
+        entry = layout.Link(
+            bytes_per_second=bytes_per_second,
+            account=account.index,
+            tag=link.tag,
+            bridge=link.bridge,
+            address_count=len(link.addresses),
+        )
+        for name in ("host_mac", "sandbox_mac", "bridge_mac"):
+            _fill(getattr(entry, name), bytes.fromhex(getattr(link, name).replace(":", "")))
+        _fill(entry.addresses, b"".join(_packed(address) for address in link.addresses))
+        _fill(entry.dead_ends, b"".join(_packed(dead_end(address)) for address in link.addresses))
+        libbpf.update(self._links, link.ifindex, entry)
+
+    def close_link(self, ifindex: int) -> None:
+        """Forget a link. Its filters, if it still has them, then drop everything."""
+        libbpf.delete(self._links, ifindex)
+
+    def bandwidth_of(self, ifindex: int) -> int | None:
+        entry = layout.Link()
+        return int(entry.bytes_per_second) if libbpf.lookup(self._links, ifindex, entry) else None
+
+    def has_filters(self, ifindex: int) -> bool:
+        found = [libbpf.filter_program_id(ifindex, direction, self._handle) for direction in _DIRECTIONS]
+        return found == self._program_ids
+
+    def attach_filters(self, ifindex: int) -> None:
+        for direction, program in zip(_DIRECTIONS, self._programs, strict=True):
+            libbpf.attach_filter(ifindex, direction, self._handle, program)
+        if not self.has_filters(ifindex):
+            raise OSError("the link has an `ingress` qdisc, which cannot filter both ways; replace it with clsact")

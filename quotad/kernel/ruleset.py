@@ -1,0 +1,282 @@
+"""The text of quotad's nftables table. Only parsed addresses and numbers reach it.
+
+Policies are written against a flow's conntrack entry, not the packet in hand. One chain therefore judges
+both directions of a flow, on every packet, and a removed rule reaches established flows at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from ipaddress import collapse_addresses, ip_network
+from typing import Any
+
+from quotad.kernel.layout import STAMP_ASKED, STAMP_UNASKED
+from quotad.kernel.pool import Pool
+from quotad.policy import addresses
+from quotad.policy.addresses import Address
+from quotad.policy.network import PUBLIC, NetworkPolicy, PortRange, Rule
+
+FAMILIES = {4: "ip", 6: "ip6"}
+# Per sandbox, so that one cannot fill the tables and queues that all of them share.
+_NEW_DENIALS = "20/second burst 200 packets"
+_EDGE_REQUESTS = "1000/second burst 2000 packets"
+
+# Each is an address and its port. A flow that another table's DNAT rewrote has two destinations.
+_DIALLED = ("ct original {ip} daddr", "ct original proto-dst")
+_REACHED = ("ct reply {ip} saddr", "ct reply proto-src")
+_CALLER = ("ct original {ip} saddr", "ct reply proto-src")
+_PACKET = ("{ip} daddr", "th dport")
+# nft reads a flow's ports only after a match on the packet's protocol. ICMP is there for the flow's errors.
+_WITH_PORTS = "meta l4proto { 1, 6, 17, 58 }"
+_NODE = "fib daddr type { local, broadcast, anycast, multicast }"
+
+DENIAL_KEYS = {
+    "out": "ct original {ip} saddr . ct original {ip} daddr . ct protocol . ct original proto-dst",
+    "in": "ct reply {ip} saddr . ct original {ip} saddr . ct protocol . ct reply proto-src",
+}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the firewall needs of a profile. Sandboxes with equal rules share chains."""
+
+    network: NetworkPolicy
+    observes: bool
+
+    @property
+    def key(self) -> str:
+        return self.network.digest + ("_observed" if self.observes else "")
+
+
+@dataclass(frozen=True)
+class EdgeEndpoint:
+    address: Address
+    dns_udp: int
+    dns_tcp: int
+    relay: int
+
+
+def _each_family(template: str) -> list[str]:
+    return [template.replace("{ip}", ip).replace("{v}", str(version)) for version, ip in FAMILIES.items()]
+
+
+def _set(items: Iterable[object]) -> str:
+    return "{ " + ", ".join(map(str, items)) + " }"
+
+
+def _ports(ranges: Iterable[PortRange]) -> str:
+    merged: list[list[int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1][1] = max(merged[-1][1], high)
+        else:
+            merged.append([low, high])
+    return _set(low if low == high else f"{low}-{high}" for low, high in merged)
+
+
+def _matches(rules: Iterable[Rule], fields: tuple[str, str]) -> Iterator[str]:
+    """One match for each family and service, so a long list of addresses costs one look-up."""
+    grouped: dict[Any, list[Any]] = defaultdict(list)
+    for rule in rules:
+        for network in [rule.network] if rule.network else [ip_network("0.0.0.0/0"), ip_network("::/0")]:
+            grouped[network.version, *rule.service].append(network)
+    for (version, protocol, ports), networks in grouped.items():
+        match = f"{fields[0].format(ip=FAMILIES[version])} {_set(collapse_addresses(networks))}"
+        if protocol:
+            number = {"tcp": 6, "udp": 17, "icmp": 1 if version == 4 else 58}[protocol]
+            match += f" {'meta l4proto' if fields is _PACKET else 'ct protocol'} {number}"
+        yield match + (f" {'' if fields is _PACKET else _WITH_PORTS} {fields[1]} {_ports(ports)}" if ports else "")
+
+
+def _private(field: str) -> list[str]:
+    return [match for name in ("private", "held") for match in _each_family(f"{field} @{name}{{v}}")]
+
+
+def _then(matches: Iterable[str], verdict: str) -> list[str]:
+    return [f"{match} {verdict}" for match in matches]
+
+
+def _outbound(rules: Rules, metadata: frozenset[Address]) -> list[str]:
+    network = rules.network
+    refuse = "goto observe_out" if rules.observes else "goto refuse_out"
+    exact = [
+        rule
+        for rule in network.allow_private
+        if rule.network and rule.network.num_addresses == 1 and rule.network.network_address in metadata
+    ]
+    return [
+        "ct status dnat jump if_edge",
+        *_then([*_matches(exact, _DIALLED), *_matches(exact, _REACHED)], "goto admit"),
+        *_then(_each_family(f"{_DIALLED[0]} @metadata{{v}}"), "goto refuse_out"),
+        *_then(_each_family(f"ct status dnat {_REACHED[0]} @metadata{{v}}"), "goto refuse_out"),
+        *_then(
+            [*_matches(network.allow_private, _DIALLED), *_matches(network.allow_private, _REACHED)],
+            "goto admit",
+        ),
+        *_then([*_private(_DIALLED[0]), *_private(f"ct status dnat {_REACHED[0]}"), _NODE], refuse),
+        *_then(_matches(network.address_rules, _DIALLED), "goto admit"),
+        refuse,
+    ]
+
+
+def _inbound(rules: Rules) -> list[str]:
+    refuse = "goto observe_in" if rules.observes else "goto refuse_in"
+    inbound = rules.network.inbound
+    return [
+        *_then(_matches([rule for rule in inbound if rule.host != PUBLIC], _CALLER), "goto admit"),
+        *_then([*_private(_CALLER[0]), "fib saddr type local"], refuse),
+        *_then(_matches([rule for rule in inbound if rule.host == PUBLIC], _CALLER), "goto admit"),
+        refuse,
+    ]
+
+
+def _redirects(rules: Rules) -> list[str]:
+    """DNS goes to the edge, as does TCP that only a name rule could allow."""
+    network = rules.network
+    ports = [each for rule in network.allow if rule.is_name for each in rule.service[1]]
+    redirects = ["meta l4proto { 6, 17 } th dport 53 goto edge_dns"]
+    if ports and not rules.observes:
+        by_address = _matches([*network.allow_private, *network.address_rules], _PACKET)
+        left_alone = [*_private(_PACKET[0]), *_each_family("{ip} daddr @metadata{v}"), _NODE, *by_address]
+        redirects += [*_then(left_alone, "return"), f"tcp dport {_ports(ports)} goto edge_relay"]
+    return redirects
+
+
+def policy_chains(rules: Rules, metadata: frozenset[Address]) -> dict[str, list[str]]:
+    """Each chain comes after those that it jumps to."""
+    key = rules.key
+    return {
+        f"out_{key}": _outbound(rules, metadata),
+        f"in_{key}": _inbound(rules),
+        f"from_{key}": [f"ct direction original goto out_{key}", f"ct direction reply goto in_{key}", "drop"],
+        # What has no direction stays unstamped: the link's filter answers neighbour discovery, and drops the rest.
+        f"to_{key}": [f"ct direction reply goto out_{key}", f"ct direction original goto in_{key}"],
+        f"nat_{key}": _redirects(rules),
+    }
+
+
+def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
+    chains: dict[str, list[str]] = {"edge_dns": [], "edge_relay": [], "if_edge": [], "guard_edge": []}
+    for edge in endpoints:
+        version, ip = edge.address.version, FAMILIES[edge.address.version]
+        host = f"[{edge.address}]" if version == 6 else str(edge.address)
+        for chain, protocol, port in (
+            ("edge_dns", 17, edge.dns_udp),
+            ("edge_dns", 6, edge.dns_tcp),
+            ("edge_relay", 6, edge.relay),
+        ):
+            chains[chain].append(f"meta nfproto ipv{version} meta l4proto {protocol} dnat {ip} to {host}:{port}")
+            chains["if_edge"].append(
+                f"ct reply {ip} saddr {edge.address} ct protocol {protocol} {_WITH_PORTS} "
+                f"ct reply proto-src {port} goto admit_edge"
+            )
+        chains["guard_edge"].append(f"{ip} daddr {edge.address} {ip} saddr != @held{version} drop")
+    return chains
+
+
+def _sets(metadata: frozenset[Address]) -> Iterator[str]:
+    for version, private in ((4, addresses.PRIVATE_V4), (6, addresses.PRIVATE_V6)):
+        address = f"ipv{version}_addr"
+        yield f"set private{version} {{ type {address}; flags interval; auto-merge; elements = {_set(private)} }}"
+        own_metadata = sorted(str(each) for each in metadata if each.version == version)
+        yield f"set metadata{version} {{ type {address}; elements = {_set(own_metadata)} }}"
+        yield f"set held{version} {{ type {address}; }}"
+        yield f"set tags{version} {{ typeof meta priority; }}"
+        yield f"map sources{version} {{ typeof meta priority : {FAMILIES[version]} saddr; }}"
+        yield from (f"map {name}{version} {{ type {address} : verdict; }}" for name in ("from", "to", "nat"))
+        for name in ("denial_rate", "edge_rate"):
+            yield f"set {name}{version} {{ type {address}; flags dynamic, timeout; timeout 10s; size 65535; }}"
+        yield f"set unlisted{version} {{ type {address}; flags dynamic; counter; size 65535; }}"
+        for direction in DENIAL_KEYS:
+            key = f"{address} . {address} . inet_proto . inet_service"
+            yield f"set denied_{direction}{version} {{ type {key}; flags dynamic; counter; size 4096; }}"
+
+
+def _verdict_chains() -> dict[str, list[str]]:
+    over_rate = f"update @edge_rate{{v}} {{ {{ip}} saddr limit rate over {_EDGE_REQUESTS} }} drop"
+    chains = {
+        "admit": [
+            "ip ttl 0 ip ttl set 64 meta priority set 0 accept",
+            "ip6 hoplimit 0 ip6 hoplimit set 64 meta priority set 0 accept",
+            f"ct direction reply meta priority set {STAMP_ASKED} accept",
+            f"meta priority set {STAMP_UNASKED} accept",
+        ],
+        "admit_edge": [
+            *_each_family(f"ct direction original meta l4proto 17 {over_rate}"),
+            *_each_family(f"ct direction original tcp flags & syn == syn {over_rate}"),
+            "goto admit",
+        ],
+        "refuse": ["meta l4proto 6 reject with tcp reset", "reject with icmpx admin-prohibited"],
+    }
+    for direction, key in DENIAL_KEYS.items():
+        sandbox = key.partition(" . ")[0]
+        chains[f"note_{direction}"] = [
+            *_each_family(f"{_WITH_PORTS} {key} @denied_{direction}{{v}} return"),
+            *_each_family(
+                f"{_WITH_PORTS} update @denial_rate{{v}} {{ {sandbox} limit rate {_NEW_DENIALS} }} "
+                f"add @denied_{direction}{{v}} {{ {key} }} return"
+            ),
+            *_each_family(f"add @unlisted{{v}} {{ {sandbox} }}"),
+        ]
+        chains[f"refuse_{direction}"] = [f"jump note_{direction}", "goto refuse"]
+        chains[f"observe_{direction}"] = [f"ct status & confirmed == 0 jump note_{direction}", "goto admit"]
+    return chains
+
+
+def _hooks(pool: Pool, edge_uid: int) -> dict[str, list[str]]:
+    to_sandbox = _each_family("{ip} daddr vmap @to{v}")
+    return {
+        # Undo the link filter's seal, ahead of conntrack. The hop limit stays at zero until a verdict admits
+        # the packet, so it cannot be forwarded even if this table is deleted under it.
+        "unseal": [
+            "type filter hook prerouting priority -500",
+            "iif 1 accept",
+            *(
+                f"meta nfproto ipv{version} meta priority @tags{version} {ip} daddr set {ip} saddr "
+                f"{ip} saddr set meta priority map @sources{version} "
+                f"{ip} {'ttl' if version == 4 else 'hoplimit'} set 0 meta pkttype set host accept"
+                for version, ip in FAMILIES.items()
+            ),
+            *_each_family("{ip} saddr @held{v} drop"),
+        ],
+        "to_edge": ["type nat hook prerouting priority -110", *_each_family("{ip} saddr vmap @nat{v}")],
+        # After every table's DNAT and before routing, so a refusal needs no route and no forwarding.
+        "from_sandbox": [
+            "type filter hook prerouting priority -90",
+            "iif 1 accept",
+            *_each_family("{ip} saddr vmap @from{v}"),
+            "jump guard_edge",
+        ],
+        "forward": ["type filter hook forward priority -10", *to_sandbox],
+        "from_edge": [
+            "meta l4proto { 6, 17 } th dport 53 accept",
+            *_then([*_private(_PACKET[0]), *_each_family("{ip} daddr @metadata{v}"), _NODE], "goto refuse"),
+        ],
+        "output": [
+            "type filter hook output priority -10",
+            f"meta skuid {edge_uid} ct direction original jump from_edge",
+            *_each_family("{ip} daddr @held{v} ct state related meta priority set " + f"{STAMP_ASKED} accept"),
+            # A reset for a flow that has just lost its rule.
+            *_each_family("{ip} daddr @held{v} tcp flags & rst == rst accept"),
+            *to_sandbox,
+        ],
+        "launched": [
+            "type nat hook postrouting priority 90",
+            f"ip saddr {pool.ipv4} ip saddr @held4 ip daddr != {pool.ipv4} masquerade",
+            f"ip6 saddr {pool.ipv6} ip6 saddr @held6 ip6 daddr != {pool.ipv6} masquerade",
+        ],
+    }
+
+
+def chains_text(table: str, chains: dict[str, list[str]]) -> str:
+    bodies = (
+        "chain " + name + " {\n" + "".join(f"{rule}\n" for rule in rules) + "}\n" for name, rules in chains.items()
+    )
+    return f"table inet {table} {{\n{''.join(bodies)}}}\n"
+
+
+def empty_table(table: str, metadata: frozenset[Address], pool: Pool, edge_uid: int) -> str:
+    """The table with no sandbox and no edge in it."""
+    sets = "\n".join(_sets(metadata))
+    chains = _verdict_chains() | edge_chains(()) | _hooks(pool, edge_uid)
+    return f"table inet {table} {{\n{sets}\n}}\n{chains_text(table, chains)}"

@@ -1,0 +1,91 @@
+"""From what `attach` was told to a cgroup and the links that are its only way out."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, Field, IPvAnyAddress, model_validator
+
+from quotad.errors import Refused
+from quotad.kernel import links
+from quotad.kernel.cgroup import cgroup_of, pids_under
+from quotad.kernel.links import Link
+from quotad.store.sandbox_record import Runtime
+
+
+class Target(BaseModel, extra="forbid"):
+    pid: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    cgroup: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
+    link: Annotated[str, Field(pattern=r"^[!-~]{1,15}$")] | None = None
+    addresses: list[IPvAnyAddress] = []
+    mac: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{2}(:[0-9a-fA-F]{2}){5}$")] | None = None
+    runtime: Runtime | None = None
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if (self.pid is None) == (self.cgroup is None):
+            raise ValueError("give either --pid or --cgroup")
+        return self
+
+
+@dataclass(frozen=True)
+class Found:
+    cgroup: Path
+    links: tuple[Link, ...]
+    runtime: Runtime
+
+
+def discover(target: Target, root: Path) -> Found:
+    try:
+        cgroup = cgroup_of(target.pid, root) if target.pid else _resolve(target.cgroup or "", root)
+        if cgroup == root:
+            raise Refused(
+                "that is the root cgroup, which holds the whole node; start the sandbox in a cgroup of its own"
+            )
+        pids = [target.pid] if target.pid else []
+        pids += pids_under(cgroup)
+        found_links = _find_links(target, pids)
+    except (FileNotFoundError, ProcessLookupError):
+        raise Refused(f"process {target.pid or 'in the cgroup'} has exited, or never existed") from None
+    is_vm = any(link.kind == "tun" for link in found_links)
+    runtime: Runtime = target.runtime or ("vm" if is_vm else "gvisor" if _runs_gvisor(pids) else "process")
+    return Found(cgroup, tuple(found_links), runtime)
+
+
+def _resolve(text: str, root: Path) -> Path:
+    """A path in the file system, or one as /proc/PID/cgroup gives it."""
+    path = (Path(text) if Path(text).is_relative_to(root) else root / text.lstrip("/")).resolve()
+    if not (path.is_relative_to(root) and (path / "cgroup.procs").exists()):
+        raise Refused(f"{text} is not a cgroup under {root}")
+    return path
+
+
+def _find_links(target: Target, pids: Sequence[int]) -> list[Link]:
+    side = links.host_side(ifname=target.link) if target.link else None
+    # A VMM is on the node's network, but its guest has only the tap.
+    if target.link and (side is None or side["kind"] != "veth" or not pids):
+        return [links.named_link(target.link, target.mac, target.addresses)]
+    if not pids:
+        raise Refused("the cgroup is empty, so its network cannot be found; give --link, --mac and --address")
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if links.shares_node_network(pid):
+                raise Refused(
+                    f"process {pid} shares the node's network, where no rule can tell its traffic from the node's; "
+                    "give the sandbox a cgroup and a network namespace of its own, or name a VM's tap with --link"
+                )
+    found = links.links_of(pids[0], target.addresses)
+    if target.link and target.link not in {link.name for link in found}:
+        raise Refused(f"{target.link} does not lead to this sandbox; leave --link out, and quotad finds its links")
+    return found
+
+
+def _runs_gvisor(pids: Sequence[int]) -> bool:
+    """Judged by the node's own runsc binary, as a workload can give itself any name."""
+    runsc = shutil.which("runsc")
+    with suppress(OSError):
+        return bool(runsc and pids and Path(f"/proc/{pids[0]}/exe").samefile(runsc))
+    return False

@@ -1,0 +1,82 @@
+"""System calls and shared libraries that Python 3.11 has no wrapper for."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quotad.errors import Refused
+
+CLONE_NEWNS = 0x0002_0000
+CLONE_NEWIPC = 0x0800_0000
+CLONE_NEWPID = 0x2000_0000
+CLONE_NEWNET = 0x4000_0000
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 0x1000, 0x4000, 0x8_0000
+PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 1, 24, 38
+
+# By soname, the Debian and Ubuntu package that has it.
+LIBRARIES = {"libbpf.so.1": "libbpf1", "libnftables.so.1": "libnftables1", "libseccomp.so.2": "libseccomp2"}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def load_library(soname: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(soname, use_errno=True)
+    except OSError:
+        raise Refused(f"{soname} is missing; apt-get install {LIBRARIES[soname]}") from None
+
+
+def checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def unshare(flags: int) -> None:
+    checked(_libc.unshare(flags), "unshare")
+
+
+def setns(descriptor: int, kind: int) -> None:
+    checked(_libc.setns(descriptor, kind), "setns")
+
+
+def prctl(option: int, value: int) -> None:
+    checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
+
+
+def mount(source: str, target: str | os.PathLike[str], kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = (*map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), options.encode())
+    checked(_libc.mount(*arguments), f"mount {target}")
+
+
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def inside_network(namespace: int) -> Iterator[None]:
+    """Move this thread into a network namespace. Sockets opened meanwhile stay in it."""
+    with opened("/proc/thread-self/ns/net") as home:
+        setns(namespace, CLONE_NEWNET)
+        try:
+            yield
+        finally:
+            setns(home, CLONE_NEWNET)
+
+
+def drop_privileges(uid: int, gid: int) -> None:
+    """Become a user with no capabilities and no way to gain any."""
+    with open("/proc/sys/kernel/cap_last_cap") as last:  # noqa: PTH123 (pathlib slows `run` down)
+        for capability in range(int(last.read()) + 1):
+            prctl(PR_CAPBSET_DROP, capability)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)

@@ -1,0 +1,153 @@
+"""Run a command in a throwaway VM with real cgroup v2, systemd, a scratch disk and no network card.
+
+The VM sees this machine's files, read-only, under an overlay in its own memory.
+Usage: python -m tests.lab.vm COMMAND [ARG...]
+"""
+
+import compileall
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+CACHE = CHECKOUT / ".cache" / "vm"
+MARKER = Path("/etc/quotad-test-vm")
+SCRATCH = Path("/scratch")
+BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c", "ext4")
+LONGEST_RUN = 20 * 60
+
+INIT = """#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mkdir -p /dev /lower /memory /root
+mount -t devtmpfs dev /dev
+for module in /modules/*; do insmod $module 2>/dev/null; done
+set -e
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /lower
+mount -t tmpfs -o size=2g,mode=755 memory /memory
+mkdir /memory/upper /memory/work
+mount -t overlay -o lowerdir=/lower,upperdir=/memory/upper,workdir=/memory/work root /root
+mkdir -p /root/scratch /root/exchange /root/lib/modules/{release}
+mount -t 9p -o trans=virtio,version=9p2000.L exchange /root/exchange
+mount -t ext4 /dev/vda /root/scratch
+chmod 1777 /root/scratch
+mount -o bind /lower{modules} /root/lib/modules/{release}
+rm -f /root/.dockerenv /root/etc/fstab /root/etc/resolv.conf
+echo 0123456789abcdef0123456789abcdef > /root/etc/machine-id
+touch /root{marker} /root/etc/resolv.conf
+cp /root/exchange/job.service /root/etc/systemd/system/
+exec switch_root /root /lib/systemd/systemd --unit=job.service
+"""
+
+SERVICE = """[Unit]
+DefaultDependencies=no
+[Service]
+ExecStart=/bin/sh /exchange/job.sh
+TasksMax=infinity
+OOMPolicy=continue
+"""
+
+JOB = """exec >/dev/hvc0 2>&1
+stty -F /dev/hvc0 -onlcr
+export HOME=/root LANG=C.UTF-8 PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 TMPDIR={scratch}
+cd {directory}
+{command}
+echo $? > /exchange/status
+sleep 0.3
+echo o > /proc/sysrq-trigger
+"""
+
+
+def inside_vm():
+    return MARKER.exists()
+
+
+def output_of(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def kernel_packages():
+    """The distribution's current kernel. Ubuntu keeps its modules in packages of their own."""
+    wanted = "linux-image-generic" if "ID=ubuntu" in Path("/etc/os-release").read_text() else "linux-image-amd64"
+    release = re.search(r"Depends: linux-image-(\d\S+)", output_of("apt-cache", "depends", wanted))[1]
+    known = output_of("apt-cache", "pkgnames", "linux-").split()
+    return [name for part in ("image", "modules", "modules-extra") if (name := f"linux-{part}-{release}") in known]
+
+
+def unpacked_kernel():
+    """The kernel image and its modules' folder. The package is unpacked, not installed."""
+    root = CACHE / "kernel"
+    if not root.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            output_of("apt-get", "update", "-qq")
+            output_of("apt-get", "download", "-qq", "-o", "APT::Sandbox::User=root", *kernel_packages(), cwd=folder)
+            staging = Path(folder, "root")
+            for package in Path(folder).glob("*.deb"):
+                output_of("dpkg-deb", "-x", package, staging)
+            if not (staging / "lib").exists():
+                (staging / "lib").symlink_to("usr/lib")
+            output_of("/sbin/depmod", "-b", staging, next((staging / "lib/modules").iterdir()).name)
+            staging.rename(root)
+    return next(root.glob("boot/vmlinuz-*")), next((root / "lib/modules").iterdir())
+
+
+def build_initramfs(folder, init, module_names, programs=()):
+    """A busybox root whose /modules has the named modules, in the order in which they load."""
+    _, modules = unpacked_kernel()
+    tree = folder / "initramfs"
+    (tree / "modules").mkdir(parents=True)
+    (tree / "bin").mkdir()
+    for program in ("/bin/busybox", *programs):
+        shutil.copy(program, tree / "bin")
+    plan = output_of(
+        "/sbin/modprobe", "-d", CACHE / "kernel", "-S", modules.name, "--show-depends", "-a", *module_names
+    )
+    for number, path in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))):
+        unpack = {".xz": "xzcat", ".zst": "zstdcat"}.get(Path(path).suffix, "cat")
+        (tree / f"modules/{number:02}.ko").write_bytes(subprocess.check_output([unpack, path]))
+    (tree / "init").write_text(init)
+    (tree / "init").chmod(0o755)
+    output_of("sh", "-c", "find . | cpio --quiet -o -H newc > ../initramfs.cpio", cwd=tree)
+    return folder / "initramfs.cpio"
+
+
+def accelerator():
+    return ["-accel", "kvm"] if os.access("/dev/kvm", os.R_OK | os.W_OK) else ["-accel", "tcg,thread=multi"]
+
+
+def run_in_vm(command):
+    """The command's exit status. Its output goes to this process's."""
+    image, modules = unpacked_kernel()
+    compileall.compile_dir(CHECKOUT / "quotad", quiet=1)
+    with tempfile.TemporaryDirectory(prefix="quotad-vm-") as name:
+        folder = Path(name)
+        init = INIT.format(release=modules.name, modules=modules.resolve(), marker=MARKER)
+        (folder / "job.service").write_text(SERVICE)
+        job = JOB.format(directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH)
+        (folder / "job.sh").write_text(job)
+        output_of("/sbin/mkfs.ext4", "-q", "-E", "lazy_itable_init=0", folder / "scratch.img", "4G")
+        qemu = [
+            *("qemu-system-x86_64", *accelerator(), "-cpu", "max", "-smp", "2", "-m", "3G"),
+            *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+            *("-kernel", image, "-initrd", build_initramfs(folder, init, BOOT_MODULES)),
+            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 sysrq_always_enabled"),
+            *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
+            *("-virtfs", f"local,path={folder},mount_tag=exchange,security_model=none"),
+            *("-drive", f"file={folder}/scratch.img,format=raw,if=virtio,cache=unsafe"),
+            *("-serial", f"file:{folder}/console.log"),
+            *("-device", "virtio-serial", "-chardev", "stdio,id=job,signal=on", "-device", "virtconsole,chardev=job"),
+        ]
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=LONGEST_RUN, check=True)
+        if not (folder / "status").exists():
+            print("The VM stopped early. Its console:", (folder / "console.log").read_text(errors="replace")[-5000:])
+            return 1
+        return int((folder / "status").read_text())
+
+
+if __name__ == "__main__":
+    sys.exit(run_in_vm(sys.argv[1:]))

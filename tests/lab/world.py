@@ -1,0 +1,148 @@
+"""A network with no way out: this process becomes the node, and one namespace stands for all other hosts."""
+
+import itertools
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from quotad import syscalls
+from tests.lab.vm import inside_vm
+
+# By IP version.
+NODE = {4: "198.51.100.1", 6: "2001:db8:100::1"}
+PUBLIC = {4: "203.0.113.7", 6: "2001:db8:7::7"}
+OTHER_PUBLIC = {4: "203.0.113.8", 6: "2001:db8:7::8"}
+PRIVATE = {4: "10.20.0.5", 6: "fd00:20::5"}
+# Declared as metadata addresses to the test daemon. No test ever sends to a real one.
+METADATA = {4: "169.254.7.7", 6: "fd00:7::7"}
+MORE_PRIVATE = ("192.168.9.9", "172.16.9.9", "100.64.9.9", "169.254.7.8", "64:ff9b::a14:5", "2002:a14:5::1")
+RESOLVER = "10.20.0.53"
+BRIDGE = {4: "10.60.0.1", 6: "fd00:60::1"}
+
+_numbers = itertools.count(1)
+
+
+def sh(command, **options):
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def sysctl(name, value):
+    Path("/proc/sys", name.replace(".", "/")).write_text(str(value))
+
+
+def patient(seconds):
+    """Everything is many times slower under emulation."""
+    return seconds * 8 if inside_vm() else seconds
+
+
+def eventually(check, seconds=5):
+    deadline = time.monotonic() + patient(seconds)
+    while not (result := check()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def family_of(address):
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def with_port(address, port):
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+class Host:
+    """A network namespace, kept alive by a sleeping process. With no process, the node's own."""
+
+    def __init__(self, own_namespace=True):
+        self.process = None
+        self.namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        if own_namespace:
+            with syscalls.inside_network(self.namespace):
+                syscalls.unshare(syscalls.CLONE_NEWNET)
+                sysctl("net.ipv6.conf.default.accept_dad", 0)
+                self.process = subprocess.Popen(["sleep", "3600"])
+            os.close(self.namespace)
+            self.namespace = os.open(f"/proc/{self.process.pid}/ns/net", os.O_RDONLY)
+            self.pid = self.process.pid
+
+    @contextmanager
+    def inside(self):
+        with syscalls.inside_network(self.namespace):
+            yield
+
+    def ip(self, *commands):
+        with self.inside():
+            sh("ip -batch -", input="\n".join(commands) + "\n")
+
+    def sh(self, command, **options):
+        with self.inside():
+            return sh(command, **options)
+
+    def socket(self, family, kind=socket.SOCK_STREAM, protocol=0):
+        with self.inside():
+            return socket.socket(family, kind, protocol)
+
+    def close(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        os.close(self.namespace)
+
+
+def _seal():
+    if not inside_vm():
+        assert os.geteuid() == 0, "the kernel tests need root"
+        syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
+        syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
+        syscalls.mount("tmpfs", "/run", "tmpfs", options="mode=755")
+        syscalls.mount("bpf", "/sys/fs/bpf", "bpf")
+    assert not sh("ip route show default; ip -6 route show default"), "this network has a way out"
+
+
+class World:
+    def __init__(self):
+        _seal()
+        if inside_vm():
+            sh("modprobe -a veth tun br_netfilter")
+        sysctl("net.ipv4.ip_forward", 1)
+        sysctl("net.ipv6.conf.all.forwarding", 1)
+        sysctl("net.ipv6.conf.default.accept_dad", 0)
+        self.node, self.internet = Host(own_namespace=False), Host()
+        self.node.ip(
+            "link set lo up",
+            "link add br0 address 02:00:00:00:60:01 up type bridge forward_delay 0",
+            f"addr add {BRIDGE[4]}/16 dev br0",
+            f"addr add {BRIDGE[6]}/64 dev br0",
+            f"link add uplink up type veth peer name eth0 netns {self.internet.pid}",
+            f"addr add {NODE[4]}/24 dev uplink",
+            f"addr add {NODE[6]}/64 dev uplink",
+            "route add default via 198.51.100.2",
+            "route add ::/0 via 2001:db8:100::2",
+        )
+        hosts = [
+            *PUBLIC.values(),
+            *OTHER_PUBLIC.values(),
+            *PRIVATE.values(),
+            *METADATA.values(),
+            *MORE_PRIVATE,
+            RESOLVER,
+        ]
+        self.internet.ip(
+            "link set lo up",
+            "link set eth0 up",
+            "addr add 198.51.100.2/24 dev eth0",
+            "addr add 2001:db8:100::2/64 dev eth0",
+            *(f"addr add {address} dev lo" for address in hosts),
+            f"route add default via {NODE[4]}",
+            f"route add ::/0 via {NODE[6]}",
+        )
+
+    @staticmethod
+    def next_number():
+        return next(_numbers)
