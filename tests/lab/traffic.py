@@ -86,6 +86,7 @@ class Sniffer:
     """Every frame that arrives at a host's link, whatever its addresses."""
 
     def __init__(self, host, link="eth0"):
+        self.host = host
         self._socket = host.socket(socket.AF_PACKET, socket.SOCK_RAW, ALL_PROTOCOLS)
         self._socket.setsockopt(socket.SOL_SOCKET, 33, 256 << 20)
         self._socket.bind((link, 0))
