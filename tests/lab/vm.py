@@ -117,7 +117,8 @@ def build_initramfs(folder, init, module_names, programs=()):
 
 
 def accelerator():
-    return ["-accel", "kvm"] if os.access("/dev/kvm", os.R_OK | os.W_OK) else ["-accel", "tcg,thread=multi"]
+    """Emulation works everywhere, which nested virtualisation does not. Set VM_ACCEL=kvm where that is sound."""
+    return ["-accel", os.environ.get("VM_ACCEL") or "tcg,thread=multi"]
 
 
 def run_in_vm(command):
