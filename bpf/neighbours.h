@@ -69,7 +69,9 @@ static __always_inline int answer_solicitation(struct __sk_buff *skb, struct lin
 	if (!mac)
 		return -1;
 
-	answer.from = answer.target;
+	/* The firewall drops any unsealed packet from a sandbox's address, so the node hears from fe80::7164. */
+	struct address link_local = { { bpf_htonl(0xfe800000), 0, 0, bpf_htonl(0x7164) } };
+	answer.from = sandbox_asks ? answer.target : link_local;
 	answer.to = packet->from;
 	answer.flags = bpf_htonl(sandbox_asks ? 0xe0000000 : 0x60000000); /* Router, solicited, override. */
 	__builtin_memcpy(answer.mac, mac, 6);

@@ -76,7 +76,8 @@ def uninstall(
 
     def render(_: dict[str, Any]) -> Iterator[str]:
         for each in sandboxes:
-            yield f"sandbox {each['sandbox']} of session {each['session']} {'was' if yes else 'would be'} {each['fate']}"
+            fate = f"{'was' if yes else 'would be'} {each['fate']}"
+            yield f"sandbox {each['sandbox']} of session {each['session']} {fate}"
         yield (
             f"Released everything; {store.path} is kept."
             if yes

@@ -50,7 +50,8 @@ def _sandbox(sandbox: Sandbox) -> Iterator[str]:
 
 def session(status: Status) -> Iterator[str]:
     mode = ", observed only" if status["mode"] == "observe" else ""
-    yield f"session {status['session']}: {state_of(status)}  (profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]})"
+    under = f"profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]}"
+    yield f"session {status['session']}: {state_of(status)}  ({under})"
     if status["labels"]:
         yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
     if trip := status["trip"]:
@@ -70,7 +71,8 @@ def session(status: Status) -> Iterator[str]:
         )
     yield from table(rows, "  ")
     for each in status["overrides"]:
-        yield f"override {each['rule']} {each['value']} until {moment(each['expires_at'])}, by {each['by']}: {each['reason']}"
+        until = moment(each["expires_at"])
+        yield f"override {each['rule']} {each['value']} until {until}, by {each['by']}: {each['reason']}"
     for sandbox in status["sandboxes"]:
         yield from _sandbox(sandbox)
 

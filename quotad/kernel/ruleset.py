@@ -206,7 +206,12 @@ def _verdict_chains() -> dict[str, list[str]]:
             *_each_family(f"ct direction original tcp flags & syn == syn {over_rate}"),
             "goto admit",
         ],
-        "refuse": ["meta l4proto 6 reject with tcp reset", "reject with icmpx admin-prohibited"],
+        "refuse": [
+            # br_netfilter sends a reset past the hook that would undo the DNAT, so the caller would not know it.
+            'ct status dnat meta iifkind "bridge" reject with icmpx admin-prohibited',
+            "meta l4proto 6 reject with tcp reset",
+            "reject with icmpx admin-prohibited",
+        ],
     }
     for direction, key in DENIAL_KEYS.items():
         sandbox = key.partition(" . ")[0]

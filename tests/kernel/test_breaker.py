@@ -156,7 +156,7 @@ def test_a_sandbox_on_the_nodes_network_is_refused(daemon, session, box):
 
 def test_a_link_that_cannot_be_held_refuses_the_sandbox(daemon, session, world, box):
     world.internet.ip(f"link add bypass type veth peer name eth1 netns {box.pid}")
-    with pytest.raises(Refused, match="'eth1'.*does not end on this node"):
+    with pytest.raises(Refused, match=r"'eth1'.*does not end on this node"):
         daemon.attach(session, box)
 
 

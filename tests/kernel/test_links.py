@@ -271,9 +271,8 @@ def test_a_redirect_that_skips_netfilter_carries_nothing_useful(daemon, session,
     assert try_connect(box, PUBLIC[4], receiver.port) == "open"
     peer_mac = (uplink_peer or sh("ip neigh show 198.51.100.2")).split()[4]
     sh(f"tc qdisc add dev {box.link} clsact")
-    sh(
-        f"tc filter add dev {box.link} ingress prio 5 protocol ip u32 match u8 0 0 action mirred egress redirect dev uplink"
-    )
+    redirect = "action mirred egress redirect dev uplink"
+    sh(f"tc filter add dev {box.link} ingress prio 5 protocol ip u32 match u8 0 0 {redirect}")
     packet = udp_packet(box.address[4], PRIVATE[4], receiver.port, b"fast path")
     send_frame(box, peer_mac, packet)
     eventually(lambda: receiver.datagrams)

@@ -86,7 +86,7 @@ def test_a_denied_datagram_is_refused_too(daemon, session, box, receiver, v):
         sender.settimeout(2)
         sender.connect((PRIVATE[v], receiver.port))
         sender.send(b"x")
-        with pytest.raises(OSError, match="No route to host|Permission denied"):
+        with pytest.raises(OSError, match=r"No route to host|Permission denied"):
             sender.recv(1)
 
 

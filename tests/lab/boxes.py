@@ -64,6 +64,8 @@ class Box(Host):
             f"route add default via {self.gateway[4]}",
             f"route add ::/0 via {self.gateway[6]}",
         )
+        self.wait_for_ipv6("eth0")
+        world.node.wait_for_ipv6("br0" if kind == "bridged" else self.link)
 
     def _plug_tap(self):
         with self.inside():

@@ -84,6 +84,10 @@ class Host:
         with self.inside():
             return sh(command, **options)
 
+    def wait_for_ipv6(self, link):
+        """The kernel may take a second to notice a new link's carrier, and IPv6 finds no neighbour until then."""
+        eventually(lambda: self.sh(f"ip -6 addr show dev {link} scope link -tentative"))
+
     def socket(self, family, kind=socket.SOCK_STREAM, protocol=0):
         with self.inside():
             return socket.socket(family, kind, protocol)
@@ -142,6 +146,8 @@ class World:
             f"route add default via {NODE[4]}",
             f"route add ::/0 via {NODE[6]}",
         )
+        self.node.wait_for_ipv6("uplink")
+        self.internet.wait_for_ipv6("eth0")
 
     @staticmethod
     def next_number():
