@@ -9,12 +9,10 @@ import pytest
 from quotad.errors import BadInput, NotFound, Refused
 from quotad.kernel.cgroup import offered_controllers
 from quotad.kernel.mounts import cgroup_root
-from tests.lab.boxes import new_cgroup
+from tests.lab.boxes import SPIN, new_cgroup
 from tests.lab.daemon import QUOTAD
 from tests.lab.traffic import connect, stops_growing, try_connect, upload
 from tests.lab.world import PUBLIC, eventually
-
-SPIN = "while :; do :; done"
 
 
 def test_pause_stops_cpu_and_bytes_and_resume_keeps_the_connection(daemon, session, box, receiver, closing, v):

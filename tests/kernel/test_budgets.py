@@ -6,6 +6,7 @@ import time
 import pytest
 
 from quotad.errors import Refused
+from tests.lab.boxes import SPIN
 from tests.lab.traffic import (
     Receiver,
     Sniffer,
@@ -19,7 +20,6 @@ from tests.lab.traffic import (
 )
 from tests.lab.world import PRIVATE, PUBLIC, eventually, family_of
 
-SPIN = "while :; do :; done"
 ANYWHERE = {"allow": ["public"]}
 
 

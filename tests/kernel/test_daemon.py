@@ -16,11 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 import quotad
 from quotad.errors import Refused
 from quotad.kernel.mounts import cgroup_root
+from tests.lab.boxes import SPIN
 from tests.lab.daemon import QUOTAD
 from tests.lab.traffic import connect, send_datagram, stops_growing, try_connect, upload
 from tests.lab.world import PRIVATE, PUBLIC, eventually, sh
 
-SPIN = "while :; do :; done"
 ANYWHERE = {"allow": ["public"]}
 
 

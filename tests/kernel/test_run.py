@@ -13,10 +13,9 @@ import psutil
 import pytest
 
 from quotad.kernel.mounts import cgroup_root
+from tests.lab.boxes import SPIN
 from tests.lab.daemon import QUOTAD, shared_folder
 from tests.lab.world import NODE, PRIVATE, PUBLIC, eventually, sh, with_port
-
-SPIN = "while :; do :; done"
 
 
 @pytest.fixture

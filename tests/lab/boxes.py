@@ -11,8 +11,9 @@ from pathlib import Path
 
 from quotad.daemon.leftovers import destroy
 from quotad.kernel.mounts import cgroup_root
-from tests.lab.world import BRIDGE, Host
+from tests.lab.world import BRIDGE, Host, patient
 
+SPIN = "while :; do :; done"
 KINDS = ("routed", "bridged", "tap")
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
@@ -95,6 +96,12 @@ class Box(Host):
             command = ["sh", "-c", f"echo $$ > {self.cgroup}/cgroup.procs; {script}"]
             self._children.append(subprocess.Popen(command, **options))
         return self._children[-1]
+
+    def run(self, script, **options):
+        """Run a shell script in the sandbox. Returns its exit status and all that it printed."""
+        child = self.spawn(script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+        printed = child.communicate(timeout=patient(60))[0]
+        return child.returncode, printed
 
     def read(self, name):
         return Path(self.cgroup, name).read_text().strip()

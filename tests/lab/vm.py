@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,7 @@ mkdir /memory/upper /memory/work
 mount -t overlay -o lowerdir=/lower,upperdir=/memory/upper,workdir=/memory/work root /root
 mkdir -p /root/scratch /root/exchange /root/lib/modules/{release}
 mount -t 9p -o trans=virtio,version=9p2000.L exchange /root/exchange
-mount -t ext4 /dev/vda /root/scratch
+mount -t ext4 /dev/vda1 /root/scratch
 chmod 1777 /root/scratch
 mount -o bind /lower{modules} /root/lib/modules/{release}
 rm -f /root/.dockerenv /root/etc/fstab /root/etc/resolv.conf
@@ -116,6 +117,15 @@ def build_initramfs(folder, init, module_names, programs=()):
     return folder / "initramfs.cpio"
 
 
+def build_disk(path):
+    """ext4 on a partition, because a partition's device number is one that `io.max` rejects."""
+    first, sectors = 2048, 8 << 20
+    with path.open("wb") as disk:
+        disk.write(bytes(446) + struct.pack("<4xB3xII48x", 0x83, first, sectors) + b"\x55\xaa")
+        disk.truncate((first + sectors) * 512)
+    output_of("/sbin/mkfs.ext4", "-q", "-E", f"lazy_itable_init=0,offset={first * 512}", path, f"{sectors // 2}k")
+
+
 def accelerator():
     """Emulation works everywhere, which nested virtualisation does not. Set VM_ACCEL=kvm where that is sound."""
     return ["-accel", os.environ.get("VM_ACCEL") or "tcg,thread=multi"]
@@ -131,7 +141,7 @@ def run_in_vm(command):
         (folder / "job.service").write_text(SERVICE)
         job = JOB.format(directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH)
         (folder / "job.sh").write_text(job)
-        output_of("/sbin/mkfs.ext4", "-q", "-E", "lazy_itable_init=0", folder / "scratch.img", "4G")
+        build_disk(folder / "scratch.img")
         qemu = [
             *("qemu-system-x86_64", *accelerator(), "-cpu", "max", "-smp", "2", "-m", "3G"),
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),

@@ -106,6 +106,13 @@ def _seal():
         syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
         syscalls.mount("tmpfs", "/run", "tmpfs", options="mode=755")
         syscalls.mount("bpf", "/sys/fs/bpf", "bpf")
+        # On systemd-resolved's machines, resolv.conf links to a file that the new /run has just hidden.
+        system_file = Path("/etc/resolv.conf").resolve()
+        if system_file.is_relative_to("/run"):
+            system_file.parent.mkdir(parents=True, exist_ok=True)
+            system_file.touch()
+    Path("/run/resolv.conf").write_text(f"nameserver {RESOLVER}\n")
+    syscalls.mount("/run/resolv.conf", "/etc/resolv.conf", flags=syscalls.MS_BIND)
     assert not sh("ip route show default; ip -6 route show default"), "this network has a way out"
 
 
