@@ -23,11 +23,6 @@ from tests.lab.world import PRIVATE, PUBLIC, eventually, family_of
 ANYWHERE = {"allow": ["public"]}
 
 
-def ip_bytes(sniffer, port):
-    """IP bytes in the frames that have the port, which leaves out neighbour discovery."""
-    return sum(len(frame) - 14 for frame in sniffer.frames() if port.to_bytes(2) in frame[34:38] + frame[54:58])
-
-
 def test_cpu_time_freezes_two_miners_at_the_budget(daemon, session, new_box):
     box, unheld = new_box(), new_box()
     daemon.attach(session, box, budgets={"cpu_time": "500ms"})
@@ -88,7 +83,7 @@ def test_not_one_byte_is_sent_past_the_budget(daemon, session, box, receiver, wi
 
     eventually(lambda: box.frozen)
     assert stops_growing(lambda: capped.bytes)
-    assert 1_700_000 < capped.bytes < ip_bytes(wire, capped.port) <= 2_000_000
+    assert 1_700_000 < capped.bytes < wire.ip_bytes(capped.port) <= 2_000_000
     assert daemon.wait_for_trip(session)["rule"] == "budgets.network_sent"
 
 
@@ -118,7 +113,7 @@ def test_not_one_byte_is_received_past_the_budget(daemon, session, world, box, c
 
     eventually(lambda: box.frozen)
     assert stops_growing(lambda: held[0])
-    assert 1_700_000 < held[0] < ip_bytes(arriving, download.port) <= 2_000_000
+    assert 1_700_000 < held[0] < arriving.ip_bytes(download.port) <= 2_000_000
 
 
 def test_bytes_that_nobody_asked_for_are_not_charged(daemon, session, world, box, closing, v):

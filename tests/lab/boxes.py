@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import select
 import struct
 import subprocess
@@ -117,7 +118,8 @@ class Box(Host):
     def empty(self):
         return "populated 0" in self.read("cgroup.events")
 
-    def close(self):
+    def close(self, in_background=False):
+        """The kernel deletes a veth with its namespace, in batches, which is much faster for a crowd."""
         if self.namespace is None:
             return
         destroy(self.cgroup, ())
@@ -128,7 +130,18 @@ class Box(Host):
             self._copier.join()
             for tap in self._taps:
                 os.close(tap)
-        else:
+        elif not in_background:
             subprocess.run(["ip", "link", "del", self.link], capture_output=True)
         super().close()
         self.namespace = None
+
+
+class Crowd:
+    def __init__(self, world, size):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.boxes = [Box(world) for _ in range(size)]
+
+    def close(self):
+        for box in self.boxes:
+            box.close(in_background=True)

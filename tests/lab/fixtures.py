@@ -4,6 +4,7 @@ import pytest
 
 from tests.lab.boxes import Box
 from tests.lab.daemon import Daemon
+from tests.lab.sites import Resolver, Site
 from tests.lab.traffic import Receiver, Sniffer
 from tests.lab.world import World
 
@@ -85,3 +86,15 @@ def wire(world, closing):
 @pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
 def v(request):
     return request.param
+
+
+@pytest.fixture
+def resolver(world, closing):
+    resolver = closing(Resolver(world.internet))
+    resolver.add("allowed.test", "other.test")
+    return resolver
+
+
+@pytest.fixture
+def site(world, resolver, closing, tmp_path_factory):
+    return closing(Site(world.internet, tmp_path_factory.mktemp("site")))

@@ -35,7 +35,7 @@ class Receiver:
     """Counts what reaches one port of a host, on all its addresses, over TCP and UDP."""
 
     def __init__(self, host, port=0, greeting=b"", echo=False):
-        self._listener = listen(host, port)
+        self.host, self._listener = host, listen(host, port)
         self.port = self._listener.getsockname()[1]
         self._udp = host.socket(socket.AF_INET6, socket.SOCK_DGRAM)
         self._udp.setsockopt(socket.SOL_SOCKET, 33, 32 << 20)  # SO_RCVBUFFORCE
@@ -99,6 +99,10 @@ class Sniffer:
                 frame, (_, _, kind, *_) = self._socket.recvfrom(1 << 17)
                 self._frames += [frame] if kind != socket.PACKET_OUTGOING else []
         return self._frames
+
+    def ip_bytes(self, port):
+        """Of the frames that have the port, which leaves out neighbour discovery."""
+        return sum(len(frame) - 14 for frame in self.frames() if port.to_bytes(2) in frame[34:38] + frame[54:58])
 
     def saw(self, marker):
         return any(marker in frame for frame in self.frames())

@@ -1,0 +1,36 @@
+"""Usage: python -m bench [NAME...]. Exits 1 if a figure misses its target."""
+
+import importlib
+import sys
+from contextlib import ExitStack, closing
+
+from tests.lab.daemon import Daemon
+from tests.lab.vm import inside_vm, run_in_vm
+from tests.lab.world import World
+
+ON_THE_HOST = ("budgets", "commands", "network")
+IN_THE_VM = ("runexec",)
+
+
+def main(names):
+    if unknown := set(names) - {*ON_THE_HOST, *IN_THE_VM}:
+        sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(ON_THE_HOST + IN_THE_VM)}")
+    names = names or [*ON_THE_HOST, *IN_THE_VM]
+    elsewhere = [name for name in names if name in IN_THE_VM and not inside_vm()]
+    # First, because fetching the VM's kernel needs the network that the lab then leaves.
+    missed = bool(elsewhere and run_in_vm([sys.executable, "-m", "bench", *elsewhere]))
+    world = World()
+    for name in (name for name in names if name not in elsewhere):
+        with ExitStack() as stack:
+
+            def keep(thing, stack=stack):
+                return stack.enter_context(closing(thing))
+
+            for figure in importlib.import_module(f"bench.{name}").measure(world, keep(Daemon()), keep):
+                print(figure, flush=True)
+                missed |= figure.missed
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Runaway programs against the real daemon. `make demo` runs this in the test VM."""
