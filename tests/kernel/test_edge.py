@@ -90,9 +90,11 @@ def test_damaged_messages_reach_nobody_and_harm_nothing(daemon, session, box, si
 
 def test_a_dead_edge_opens_nothing_and_is_restarted(daemon, session, box, site, resolver):
     daemon.attach(session, box, network=ALLOWED)
+    starts = daemon.count("edge_connected")
     edge_of(daemon).kill()
     assert curl(box, site, "http://other.test/", f"--resolve other.test:80:{PUBLIC[4]}") is None
-    eventually(lambda: curl(box, site, "http://allowed.test/"))
+    eventually(lambda: daemon.count("edge_connected") > starts and not daemon.client.sessions()["daemon"]["faults"])
+    assert curl(box, site, "http://allowed.test/") == "hello\n"
     assert site.hosts_served == {"allowed.test"}
 
 

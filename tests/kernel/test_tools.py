@@ -10,7 +10,7 @@ from tests.lab import registries
 from tests.lab.asking import clean_environment, curl
 from tests.lab.registries import NPM, PIP
 from tests.lab.traffic import try_connect
-from tests.lab.world import METADATA, PRIVATE
+from tests.lab.world import METADATA, OTHER_PUBLIC, PRIVATE
 
 TOOLS = {
     "pip": (f"{PIP} sample", "packages/sample/part0.py"),
@@ -58,7 +58,8 @@ def test_names_work_under_run(daemon, session, site):
         )
 
 
-def test_an_observed_run_suggests_the_policy_that_it_needs(daemon, session, new_box, site, receiver, works):
+def test_an_observed_run_suggests_the_policy_that_it_needs(daemon, session, new_box, site, resolver, receiver, works):
+    resolver.add("allowed.test", addresses=OTHER_PUBLIC)
     observed, held = new_box(), new_box()
     daemon.attach(session, observed, mode="observe")
     assert works(observed, "pip")
