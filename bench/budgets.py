@@ -52,12 +52,13 @@ def trip_times(box, daemon, rounds):
     box.spawn(SPIN)
     for budget in range(rounds):
         with box.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
-            for port in range(budget > 0):
-                sender.sendto(b"fits", (PUBLIC[4], 1000 + port))
+            if budget:
+                sender.sendto(b"fits", (PUBLIC[4], 1000 + budget))
             time.sleep(0.01)
             started = time.perf_counter()
             sender.sendto(b"does not", (PUBLIC[4], 2000 + budget))
             while not box.frozen:
+                assert time.perf_counter() - started < 5, "it was never frozen"
                 time.sleep(0.00005)
             yield (time.perf_counter() - started) * 1000
         daemon.client.override("trips", "budgets.connections", str(budget + 1), ttl="1h", reason="the next round")

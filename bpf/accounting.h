@@ -6,9 +6,9 @@
 /* Longer than TCP's shortest retransmission timeout, so a sender that was policed can still reach its rate. */
 #define BURST (SECOND / 4)
 
-static __always_inline void ring(struct link *link)
+static __always_inline void ring(u32 account)
 {
-	struct bell bell = { .at = bpf_ktime_get_ns(), .account = link->account };
+	struct bell bell = { .at = bpf_ktime_get_ns(), .account = account };
 
 	bells.ringbuf_output(&bell, sizeof(bell), 0);
 }
@@ -36,12 +36,12 @@ static __always_inline int spend(struct link *link, struct budget *budget, u64 a
 	if (total > limit) {
 		__sync_fetch_and_add(&budget->used, -amount);
 		budget->stopped_at = limit + 1;
-		ring(link);
+		ring(link->account);
 		return 0;
 	}
 	if (total >= budget->ring_at) {
 		budget->ring_at = ~0ULL;
-		ring(link);
+		ring(link->account);
 	}
 	return 1;
 }

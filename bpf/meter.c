@@ -7,10 +7,11 @@
 #include "packet.h"
 #include "neighbours.h"
 #include "accounting.h"
+#include "activity.h"
 
 #define PACKET_MULTICAST 2
-/* Leave the packet to any filters after this one. */
-#define PASS TC_ACT_UNSPEC
+/* No later filter sees the packet, so none can redirect it round nftables. */
+#define PASS TC_ACT_OK
 #define DROP TC_ACT_SHOT
 
 /* Make the packet undeliverable until quotad's table repairs it. Its destination moves into the source field,
@@ -21,6 +22,12 @@ static __always_inline int seal(struct __sk_buff *skb, struct link *link, struct
 	struct address ipv6[2] = { packet->to, *dead_end };
 	u32 ipv4[2] = { packet->to.word[3], dead_end->word[3] };
 
+	/* The node neither forwards nor receives TCP that is typed as multicast, so that seal is enough for the bulk
+	 * of traffic, at a third of the cost. A bridge may reset the type, and reassembly may. */
+	if (packet->protocol == TCP && !packet->is_fragment && !link->bridge) {
+		skb->priority = STAMP_UNJUDGED;
+		return bpf_skb_change_type(skb, PACKET_MULTICAST) ? DROP : PASS;
+	}
 	skb->priority = link->tag + index;
 	if (packet->is_ipv6 ? bpf_skb_store_bytes(skb, ETHERNET_LEN + 8, ipv6, sizeof(ipv6), 0) :
 			      bpf_skb_store_bytes(skb, ETHERNET_LEN + 12, ipv4, sizeof(ipv4), 0))
@@ -78,13 +85,15 @@ int from_sandbox(struct __sk_buff *skb)
 		return DROP;
 
 	struct flow_key key = { packet.to, link->tag + index, packet.from_port, packet.to_port, packet.protocol };
-	if (!continues_flow(&key, &packet, now)) {
+	int is_new = !continues_flow(&key, &packet, now);
+	if (is_new) {
 		if (!spend(link, &account->budgets[CONNECTIONS], 1))
 			return DROP;
 		remember_flow(&key, now);
 	}
 	if (!spend(link, &account->budgets[SENT], length))
 		return DROP;
+	note_outbound(link, &key, is_new, length, now);
 	return seal(skb, link, &packet, index);
 }
 

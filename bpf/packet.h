@@ -24,6 +24,7 @@ struct packet {
 	u16 to_port;
 	u8 is_ipv6;
 	u8 protocol;
+	u8 is_fragment;
 	u8 is_later_fragment;
 	u8 has_options;
 	u8 tcp_flags;
@@ -68,6 +69,7 @@ static __always_inline int read_ipv4(struct __sk_buff *skb, struct packet *packe
 	packet->protocol = ip.protocol;
 	packet->headers_len = (ip.version_length & 0xf) * 4;
 	packet->has_options = ip.version_length != 0x45;
+	packet->is_fragment = !!(ip.fragment & bpf_htons(0x3fff));
 	packet->is_later_fragment = !!(ip.fragment & bpf_htons(0x1fff));
 	return 0;
 }
@@ -89,6 +91,7 @@ static __always_inline int read_ipv6(struct __sk_buff *skb, struct packet *packe
 			return -1;
 		next = fragment.next;
 		packet->headers_len += sizeof(fragment);
+		packet->is_fragment = 1;
 		packet->is_later_fragment = !!(fragment.offset & bpf_htons(0xfff8));
 	}
 	packet->protocol = next;

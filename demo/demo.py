@@ -18,7 +18,7 @@ from tests.lab.world import PRIVATE, PUBLIC, World
 UPLOADS, DATABASE, RESULTS = 9001, 5432, 9002
 JOBS = {
     "miner": SPIN,
-    "fork-bomb": "bomb() { bomb | bomb & }; bomb 2>/dev/null; read -t 5 <> <(:)",
+    "fork-bomb": "bomb() { bomb | bomb & }; bomb 2>/dev/null; read -t 5 <> <(:) || true",
     "memory-hog": "exec tail /dev/zero",
     "uploader": f"head -c 1G /dev/zero > /dev/tcp/{PUBLIC[4]}/{UPLOADS}",
     "prober": f"for _ in {{1..1000}}; do : > /dev/tcp/{PRIVATE[4]}/{DATABASE}; done",
@@ -34,7 +34,7 @@ def start(daemon, name, script):
 def outcome(daemon, name):
     """What stopped a job, and how fast."""
     status = daemon.client.status(name)
-    causes = [f"{rule} (hit {count} times)" for rule, count in status["sandboxes"][0]["limit_hits"].items()]
+    causes = [f"{rule} (hits: {count})" for rule, count in status["sandboxes"][0]["limit_hits"].items()]
     speed = "at once, by the kernel" if causes else "-"
     if trip := status["trip"]:
         trip = daemon.wait_for_trip(name)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from quotad.kernel import ruleset
+from quotad.kernel.layout import PROTOCOLS
 from quotad.kernel.links import Link
 from quotad.kernel.nftables import Nftables, NftablesError
 from quotad.kernel.notices import Overflow, RuleNotices
@@ -13,7 +14,6 @@ from quotad.kernel.pool import Pool
 from quotad.kernel.ruleset import EdgeEndpoint, Rules
 from quotad.policy.addresses import Address, parse_address
 
-_PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp", 58: "icmp"}
 
 
 def table_name(instance: str) -> str:
@@ -35,8 +35,9 @@ class Guard:
                 yield (f"held{version}", str(address)), ""
                 yield (f"tags{version}", tag), ""
                 yield (f"sources{version}", tag), f" : {address}"
-                for name in ("from", "to", "nat"):
-                    yield (f"{name}{version}", str(address)), f" : goto {name}_{self.rules.key}"
+                yield (f"nat{version}", str(address)), f" : goto nat_{self.rules.key}"
+                for name in (f"from{version}", f"to{version}"):
+                    yield (name, str(address)), f" : goto {name}_{self.rules.key}"
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,7 @@ class Firewall:
             + self._element_commands("add", {key: value for key, value in after.items() if before.get(key) != value})
         )
         for key in self._users.keys() - users.keys():
-            commands += "".join(
-                f"delete chain inet {self.table} {name}_{key}\n" for name in ("nat", "to", "from", "in", "out")
-            )
+            commands += "".join(f"delete chain inet {self.table} {name}_{key}\n" for name in ruleset.POLICY_CHAINS)
         guards = {name: guard for name, guard in {**self._guards, **changes}.items() if guard}
         try:
             self.nftables.run(commands or "\n")
@@ -150,7 +149,7 @@ class Firewall:
                         refusals.append(Refusal(parse_address(key), count))
                         continue
                     sandbox, remote, number, port = key["concat"]
-                    protocol = _PROTOCOLS.get(number, f"protocol {number}")
+                    protocol = PROTOCOLS.get(number, f"protocol {number}")
                     port = port if protocol in {"tcp", "udp"} else None
                     inbound = name == "denied_in"
                     refusals.append(

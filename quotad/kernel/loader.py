@@ -13,15 +13,32 @@ from bcc import BPF
 from bcc.libbcc import lib
 
 
+# By the signal that each serves. A kernel that refuses one leaves that signal unavailable, and nothing else.
+PROBES = {
+    "process_burst": ("count_process", BPF.RAW_TRACEPOINT, lambda fd: lib.bpf_attach_raw_tracepoint(fd, b"task_newtask")),
+    "file_burst": ("kfunc__vmlinux__security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
+}
+
+
+class Module(BPF):  # type: ignore[misc]
+    def _trace_autoload(self) -> None:
+        """bcc would attach the probes itself, fail if one is refused, and detach them on exit."""
+
+
 def main(source: str, pin_dir: str, programs: str, *cflags: str) -> None:
     # bcc rewrites map calls only in the main file, so the program's own headers are pasted into it.
     path = Path(source)
     text = re.sub(r'#include "(.+)"', lambda found: (path.parent / found[1]).read_text(), path.read_text())
-    module = BPF(text=text, cflags=list(cflags))
+    module = Module(text=text, cflags=list(cflags))
     descriptors = {"bells": module["bells"].map_fd}
     descriptors |= {name: module.load_func(name, BPF.SCHED_CLS).fd for name in programs.split(",")}
+    for name, (function, kind, attach) in PROBES.items():
+        try:
+            descriptors[name] = attach(module.load_func(function, kind).fd)
+        except Exception as error:  # noqa: BLE001 (bcc raises nothing narrower)
+            print(f"{name}: {error}", file=sys.stderr)
     for name, descriptor in descriptors.items():
-        if lib.bpf_obj_pin(descriptor, os.fsencode(f"{pin_dir}/{name}")):
+        if descriptor >= 0 and lib.bpf_obj_pin(descriptor, os.fsencode(f"{pin_dir}/{name}")):
             sys.exit(f"cannot pin {name} under {pin_dir}")
 
 

@@ -1,7 +1,7 @@
 """The pinned eBPF objects, and running the loader when they are not there.
 
 <bpffs>/quotad-<instance>/v<layout>/           the maps, which outlive upgrades of the programs
-<bpffs>/quotad-<instance>/v<layout>/<build>/   the programs and their ring buffer
+<bpffs>/quotad-<instance>/v<layout>/<build>/   the programs, the probes and their ring buffer
 """
 
 import hashlib
@@ -20,8 +20,8 @@ BCC_FIX = "apt-get install python3-bpfcc"
 
 _HERE = Path(__file__).parent
 _SOURCES = _HERE / "bpf"
-_MAPS = ("links", "accounts", "lease", "flows")
-_CONSTANTS = ("MAX_ACCOUNTS", "MAX_LINKS", "MAX_FLOWS", "STAMP_ASKED", "STAMP_UNASKED", "STAMP_ANSWER")
+_MAPS = ("links", "accounts", "lease", "flows", "activities", "cgroups", "destinations")
+_CONSTANTS = [name for name in vars(layout) if name.startswith(("MAX_", "STAMP_"))]
 
 
 def find_headers() -> tuple[Path, Path] | None:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from ipaddress import collapse_addresses, ip_network
 from typing import Any
 
-from quotad.kernel.layout import STAMP_ASKED, STAMP_UNASKED
+from quotad.kernel.layout import STAMP_ADMITTED, STAMP_ASKED, STAMP_PUBLIC, STAMP_UNASKED, STAMP_UNJUDGED
 from quotad.kernel.pool import Pool
 from quotad.policy import addresses
 from quotad.policy.addresses import Address
 from quotad.policy.network import PUBLIC, NetworkPolicy, PortRange, Rule
 
 FAMILIES = {4: "ip", 6: "ip6"}
+# Each comes before those that it jumps to.
+POLICY_CHAINS = ("nat", "to4", "to6", "from4", "from6", "in", "out")
 # Per sandbox, so that one cannot fill the tables and queues that all of them share.
 _NEW_DENIALS = "20/second burst 200 packets"
 _EDGE_REQUESTS = "1000/second burst 2000 packets"
@@ -29,6 +31,7 @@ _PACKET = ("{ip} daddr", "th dport")
 # nft reads a flow's ports only after a match on the packet's protocol. ICMP is there for the flow's errors.
 _WITH_PORTS = "meta l4proto { 1, 6, 17, 58 }"
 _NODE = "fib daddr type { local, broadcast, anycast, multicast }"
+_UNSEAL = "meta pkttype set host meta priority set 0 accept"
 
 DENIAL_KEYS = {
     "out": "ct original {ip} saddr . ct original {ip} daddr . ct protocol . ct original proto-dst",
@@ -76,6 +79,7 @@ def _ports(ranges: Iterable[PortRange]) -> str:
 
 def _matches(rules: Iterable[Rule], fields: tuple[str, str]) -> Iterator[str]:
     """One match for each family and service, so a long list of addresses costs one look-up."""
+    by_flow = fields[0].startswith("ct ")
     grouped: dict[Any, list[Any]] = defaultdict(list)
     for rule in rules:
         for network in [rule.network] if rule.network else [ip_network("0.0.0.0/0"), ip_network("::/0")]:
@@ -84,8 +88,8 @@ def _matches(rules: Iterable[Rule], fields: tuple[str, str]) -> Iterator[str]:
         match = f"{fields[0].format(ip=FAMILIES[version])} {_set(collapse_addresses(networks))}"
         if protocol:
             number = {"tcp": 6, "udp": 17, "icmp": 1 if version == 4 else 58}[protocol]
-            match += f" {'meta l4proto' if fields is _PACKET else 'ct protocol'} {number}"
-        yield match + (f" {'' if fields is _PACKET else _WITH_PORTS} {fields[1]} {_ports(ports)}" if ports else "")
+            match += f" {'ct protocol' if by_flow else 'meta l4proto'} {number}"
+        yield match + (f" {_WITH_PORTS * by_flow} {fields[1]} {_ports(ports)}" if ports else "")
 
 
 def _private(field: str) -> list[str]:
@@ -106,6 +110,7 @@ def _outbound(rules: Rules, metadata: frozenset[Address]) -> list[str]:
     ]
     return [
         "ct status dnat jump if_edge",
+        f"meta priority {STAMP_ADMITTED} return",
         *_then([*_matches(exact, _DIALLED), *_matches(exact, _REACHED)], "goto admit"),
         *_then(_each_family(f"{_DIALLED[0]} @metadata{{v}}"), "goto refuse_out"),
         *_then(_each_family(f"ct status dnat {_REACHED[0]} @metadata{{v}}"), "goto refuse_out"),
@@ -137,26 +142,62 @@ def _redirects(rules: Rules) -> list[str]:
     redirects = ["meta l4proto { 6, 17 } th dport 53 goto edge_dns"]
     if ports and not rules.observes:
         by_address = _matches([*network.allow_private, *network.address_rules], _PACKET)
-        left_alone = [*_private(_PACKET[0]), *_each_family("{ip} daddr @metadata{v}"), _NODE, *by_address]
+        left_alone = [*_private(_PACKET[0]), _NODE, *by_address]
         redirects += [*_then(left_alone, "return"), f"tcp dport {_ports(ports)} goto edge_relay"]
     return redirects
+
+
+def _shortcuts(rules: Rules, version: int, direction: str) -> list[str]:
+    """What `_outbound` would admit, for the commonest packets, in a few look-ups on the packet's own header."""
+    ip, outward = FAMILIES[version], direction == "original"
+    fields = _PACKET if outward else ("{ip} saddr", "th sport")
+    remote = fields[0].format(ip=ip)
+    start, verdict = (
+        (f"meta priority {STAMP_UNJUDGED}", f"meta pkttype set host meta priority set {STAMP_PUBLIC} accept")
+        if outward
+        else ("meta l4proto 6", f"meta priority set {STAMP_ASKED} accept")
+    )
+    # A shortcut cannot tell the node's own public addresses, so it serves only where none of them could be open.
+    opened = [rule.network for rule in rules.network.allow_private if rule.network]
+    usable = not rules.observes and all(map(addresses.is_wholly_private, opened))
+    allowed = [rule for rule in rules.network.address_rules if usable and rule.covers("tcp", None)]
+    public = f"{remote} != @private{version} {remote} != @held{version}"
+    return [
+        *(
+            f"{start} ct direction {direction} ct status ! dnat {match} {public} {verdict}"
+            for match in _matches(allowed, fields)
+            if match.startswith(remote)
+        ),
+        f"ct status dnat jump relayed_{direction}",
+    ]
 
 
 def policy_chains(rules: Rules, metadata: frozenset[Address]) -> dict[str, list[str]]:
     """Each chain comes after those that it jumps to."""
     key = rules.key
-    return {
-        f"out_{key}": _outbound(rules, metadata),
-        f"in_{key}": _inbound(rules),
-        f"from_{key}": [f"ct direction original goto out_{key}", f"ct direction reply goto in_{key}", "drop"],
+    chains = {"out": _outbound(rules, metadata), "in": _inbound(rules), "nat": _redirects(rules)}
+    for version in FAMILIES:
+        chains[f"from{version}"] = [
+            *_shortcuts(rules, version, "original"),
+            f"ct direction original jump out_{key}",
+            f"ct direction reply jump in_{key}",
+            # A packet's type can be set only in prerouting, and those chains serve other hooks too.
+            f"meta priority {STAMP_ADMITTED} {_UNSEAL}",
+            "drop",
+        ]
         # What has no direction stays unstamped: the link's filter answers neighbour discovery, and drops the rest.
-        f"to_{key}": [f"ct direction reply goto out_{key}", f"ct direction original goto in_{key}"],
-        f"nat_{key}": _redirects(rules),
-    }
+        chains[f"to{version}"] = [
+            *_shortcuts(rules, version, "reply"),
+            f"ct direction reply goto out_{key}",
+            f"ct direction original goto in_{key}",
+        ]
+    return {f"{name}_{key}": chains[name] for name in reversed(POLICY_CHAINS)}
 
 
 def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
-    chains: dict[str, list[str]] = {"edge_dns": [], "edge_relay": [], "if_edge": [], "guard_edge": []}
+    chains: dict[str, list[str]] = {
+        name: [] for name in ("edge_dns", "edge_relay", "if_edge", "relayed_original", "relayed_reply", "guard_edge")
+    }
     for edge in endpoints:
         version, ip = edge.address.version, FAMILIES[edge.address.version]
         host = f"[{edge.address}]" if version == 6 else str(edge.address)
@@ -170,6 +211,12 @@ def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
                 f"ct reply {ip} saddr {edge.address} ct protocol {protocol} {_WITH_PORTS} "
                 f"ct reply proto-src {port} goto admit_edge"
             )
+        chains["relayed_original"].append(
+            f"{ip} daddr {edge.address} tcp dport {edge.relay} tcp flags ! syn meta priority {STAMP_UNJUDGED} {_UNSEAL}"
+        )
+        chains["relayed_reply"].append(
+            f"{ip} saddr {edge.address} tcp sport {edge.relay} meta priority set {STAMP_ASKED} accept"
+        )
         chains["guard_edge"].append(f"{ip} daddr {edge.address} {ip} saddr != @held{version} drop")
     return chains
 
@@ -177,8 +224,9 @@ def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
 def _sets(metadata: frozenset[Address]) -> Iterator[str]:
     for version, private in ((4, addresses.PRIVATE_V4), (6, addresses.PRIVATE_V6)):
         address = f"ipv{version}_addr"
-        yield f"set private{version} {{ type {address}; flags interval; auto-merge; elements = {_set(private)} }}"
         own_metadata = sorted(str(each) for each in metadata if each.version == version)
+        closed: list[Any] = [*private, *map(ip_network, own_metadata)]
+        yield f"set private{version} {{ type {address}; flags interval; elements = {_set(collapse_addresses(closed))} }}"
         yield f"set metadata{version} {{ type {address}; elements = {_set(own_metadata)} }}"
         yield f"set held{version} {{ type {address}; }}"
         yield f"set tags{version} {{ typeof meta priority; }}"
@@ -196,6 +244,7 @@ def _verdict_chains() -> dict[str, list[str]]:
     over_rate = f"update @edge_rate{{v}} {{ {{ip}} saddr limit rate over {_EDGE_REQUESTS} }} drop"
     chains = {
         "admit": [
+            f"meta priority {STAMP_UNJUDGED} meta priority set {STAMP_ADMITTED} return",
             "ip ttl 0 ip ttl set 64 meta priority set 0 accept",
             "ip6 hoplimit 0 ip6 hoplimit set 64 meta priority set 0 accept",
             f"ct direction reply meta priority set {STAMP_ASKED} accept",
@@ -234,14 +283,18 @@ def _hooks(pool: Pool, edge_uid: int) -> dict[str, list[str]]:
         # Undo the link filter's seal, ahead of conntrack. The hop limit stays at zero until a verdict admits
         # the packet, so it cannot be forwarded even if this table is deleted under it.
         "unseal": [
-            "type filter hook prerouting priority -500",
-            "iif 1 accept",
             *(
                 f"meta nfproto ipv{version} meta priority @tags{version} {ip} daddr set {ip} saddr "
                 f"{ip} saddr set meta priority map @sources{version} "
                 f"{ip} {'ttl' if version == 4 else 'hoplimit'} set 0 meta pkttype set host accept"
                 for version, ip in FAMILIES.items()
             ),
+        ],
+        "arrivals": [
+            "type filter hook prerouting priority -500",
+            f"meta priority {STAMP_UNJUDGED} accept",
+            "iif 1 accept",
+            "meta priority != 0 jump unseal",
             *_each_family("{ip} saddr @held{v} drop"),
         ],
         "to_edge": ["type nat hook prerouting priority -110", *_each_family("{ip} saddr vmap @nat{v}")],
@@ -250,16 +303,24 @@ def _hooks(pool: Pool, edge_uid: int) -> dict[str, list[str]]:
             "type filter hook prerouting priority -90",
             "iif 1 accept",
             *_each_family("{ip} saddr vmap @from{v}"),
+        ],
+        "input": [
+            "type filter hook input priority -10",
+            "iif 1 accept",
+            # A shortcut took it for public, and routing has found that it is the node's.
+            f"meta priority {STAMP_PUBLIC} goto refuse_out",
             "jump guard_edge",
         ],
         "forward": ["type filter hook forward priority -10", *to_sandbox],
         "from_edge": [
+            "ct state established accept",
             "meta l4proto { 6, 17 } th dport 53 accept",
-            *_then([*_private(_PACKET[0]), *_each_family("{ip} daddr @metadata{v}"), _NODE], "goto refuse"),
+            *_then([*_private(_PACKET[0]), _NODE], "goto refuse"),
         ],
         "output": [
             "type filter hook output priority -10",
             f"meta skuid {edge_uid} ct direction original jump from_edge",
+            f"meta skuid {edge_uid} jump relayed_reply",
             *_each_family("{ip} daddr @held{v} ct state related meta priority set " + f"{STAMP_ASKED} accept"),
             # A reset for a flow that has just lost its rule.
             *_each_family("{ip} daddr @held{v} tcp flags & rst == rst accept"),

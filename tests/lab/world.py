@@ -57,7 +57,7 @@ def with_port(address, port):
 
 
 class Host:
-    """A network namespace, kept alive by a sleeping process. With no process, the node's own."""
+    """A network namespace, kept alive by a process that ends when this one does. With no process, the node's own."""
 
     def __init__(self, own_namespace=True):
         self.process = None
@@ -66,7 +66,7 @@ class Host:
             with syscalls.inside_network(self.namespace):
                 syscalls.unshare(syscalls.CLONE_NEWNET)
                 sysctl("net.ipv6.conf.default.accept_dad", 0)
-                self.process = subprocess.Popen(["sleep", "3600"])
+                self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
             os.close(self.namespace)
             self.namespace = os.open(f"/proc/{self.process.pid}/ns/net", os.O_RDONLY)
             self.pid = self.process.pid
@@ -95,6 +95,7 @@ class Host:
     def close(self):
         if self.process:
             self.process.kill()
+            self.process.stdin.close()
             self.process.wait()
         os.close(self.namespace)
 
