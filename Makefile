@@ -20,7 +20,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test-kernel: .venv/ready
+test-kernel: .venv/ready .cache/vault/bin/vault
 	@scripts/install-packages vm test
 	$(SUDO) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kernel
 
@@ -29,8 +29,8 @@ test-vm: .venv/ready
 	@scripts/install-packages vm test
 	$(SUDO) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
 
-bench: .venv/ready
-	@scripts/install-packages vm bench
+bench: .venv/ready .cache/vault/bin/vault
+	@scripts/install-packages vm test bench
 	@$(SUDO) $(BIN)/python -m bench $(ONLY)
 
 install:
@@ -38,6 +38,12 @@ install:
 	$(SUDO) /usr/bin/python3 -m venv /opt/quotad
 	$(SUDO) /opt/quotad/bin/pip install -q .
 	$(SUDO) ln -sf /opt/quotad/bin/quotad /usr/local/bin/quotad
+
+# Debian and Ubuntu package neither Vault nor OpenBao.
+.cache/vault/bin/vault:
+	@if found=$$(command -v vault || command -v bao); then mkdir -p $(@D) && ln -s "$$found" $@; \
+	elif command -v micromamba >/dev/null; then micromamba create -q -y -p .cache/vault -c conda-forge vault; \
+	else echo "The tests need a real Vault: put vault, bao or micromamba on PATH." >&2; exit 1; fi
 
 # The system's Python, because unprivileged test workloads must be able to run it.
 .venv/ready: pyproject.toml

@@ -5,7 +5,7 @@ import sys
 from contextlib import ExitStack, closing
 
 from tests.lab.daemon import Daemon
-from tests.lab.vm import inside_vm, run_in_vm
+from tests.lab.vm import inside_vm, run_in_vm, unpacked_kernel
 from tests.lab.world import World
 
 ON_THE_HOST = ("budgets", "commands", "network")
@@ -19,6 +19,7 @@ def main(names):
     elsewhere = [name for name in names if name in IN_THE_VM and not inside_vm()]
     # First, because fetching the VM's kernel needs the network that the lab then leaves.
     missed = bool(elsewhere and run_in_vm([sys.executable, "-m", "bench", *elsewhere]))
+    unpacked_kernel()
     world = World()
     for name in (name for name in names if name not in elsewhere):
         with ExitStack() as stack:

@@ -10,8 +10,10 @@
 #include "activity.h"
 
 #define PACKET_MULTICAST 2
-/* No later filter sees the packet, so none can redirect it round nftables. */
-#define PASS TC_ACT_OK
+/* Leave the packet to any filters after this one. */
+#define PASS TC_ACT_UNSPEC
+/* No later filter sees it, so none can redirect it round nftables. */
+#define TO_NETFILTER TC_ACT_OK
 #define DROP TC_ACT_SHOT
 
 /* Make the packet undeliverable until quotad's table repairs it. Its destination moves into the source field,
@@ -26,7 +28,7 @@ static __always_inline int seal(struct __sk_buff *skb, struct link *link, struct
 	 * of traffic, at a third of the cost. A bridge may reset the type, and reassembly may. */
 	if (packet->protocol == TCP && !packet->is_fragment && !link->bridge) {
 		skb->priority = STAMP_UNJUDGED;
-		return bpf_skb_change_type(skb, PACKET_MULTICAST) ? DROP : PASS;
+		return bpf_skb_change_type(skb, PACKET_MULTICAST) ? DROP : TO_NETFILTER;
 	}
 	skb->priority = link->tag + index;
 	if (packet->is_ipv6 ? bpf_skb_store_bytes(skb, ETHERNET_LEN + 8, ipv6, sizeof(ipv6), 0) :
@@ -35,7 +37,7 @@ static __always_inline int seal(struct __sk_buff *skb, struct link *link, struct
 	/* A bridge hands a frame for one of its own ports up to the node, so neighbours are reached only by routing. */
 	if (bpf_skb_store_bytes(skb, 0, link->host_mac, 6, 0) || bpf_skb_change_type(skb, PACKET_MULTICAST))
 		return DROP;
-	return PASS;
+	return TO_NETFILTER;
 }
 
 static __always_inline int answer_sandbox(struct __sk_buff *skb)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict, cast
@@ -21,6 +22,27 @@ class Step(TypedDict):
     seconds: float
 
 
+class Credential(TypedDict):
+    id: str
+    issuer: str
+    type: str
+    name: str
+    state: Literal["active", "pending", "revoked", "unconfirmed", "failed", "forgotten"]
+    detail: str | None
+    registered_at: float
+    due_at: float | None
+
+
+class Signal(TypedDict):
+    rule: str
+    sandbox: str
+    since: float
+    limit: float
+    span: float
+    used: float
+    evidence: dict[str, Any] | None
+
+
 class Trip(TypedDict):
     rule: str
     limit: float | None
@@ -30,6 +52,9 @@ class Trip(TypedDict):
     at: float
     terminate_at: float | None
     steps: list[Step]
+    line: str | None
+    repeats: int
+    evidence: dict[str, Any] | None
 
 
 class Control(TypedDict):
@@ -47,6 +72,8 @@ class Sandbox(TypedDict):
     addresses: list[str]
     controls: dict[str, Control]
     limit_hits: dict[str, int]
+    vmm: str | None
+    gpus: int | None
 
 
 class Status(TypedDict):
@@ -62,11 +89,15 @@ class Status(TypedDict):
     budgets: dict[str, float]
     overrides: list[dict[str, Any]]
     trip: Trip | None
+    signals: list[Signal]
     sandboxes: list[Sandbox]
+    credentials: list[Credential]
     sandbox: NotRequired[str]
     """After `attach`: the sandbox that was attached."""
     steps: NotRequired[list[Step]]
     """After a command: what was done, as read back."""
+    reissue: NotRequired[list[Credential]]
+    """After `resume`: those that the trip took away."""
 
 
 class _Connection(http.client.HTTPConnection):
@@ -124,6 +155,11 @@ class Client:
         addresses: Sequence[str] = (),
         mac: str | None = None,
         runtime: str | None = None,
+        vmm: str | None = None,
+        vmm_socket: str | None = None,
+        workspace: str | None = None,
+        rootfs: str | None = None,
+        gpus: int | None = None,
         labels: Mapping[str, str] | None = None,
         profile: str | None = None,
     ) -> Status:
@@ -136,8 +172,37 @@ class Client:
             "addresses": list(addresses),
             "mac": mac,
             "runtime": runtime,
+            "vmm": vmm,
+            "vmm_socket": vmm_socket and os.path.abspath(vmm_socket),  # noqa: PTH100 (pathlib slows every command)
+            "workspace": workspace and os.path.abspath(workspace),  # noqa: PTH100
+            "rootfs": rootfs,
+            "gpus": gpus,
         }
         return cast(Status, self.call("POST", "/v1/sandboxes", claim | target))
+
+    def add_credential(
+        self,
+        session: str,
+        issuer: str,
+        value: str,
+        *,
+        type: str | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        profile: str | None = None,
+    ) -> Credential:
+        """Call before the sandbox gets the credential. A session that does not exist yet is opened."""
+        claim = {"session": session, "labels": dict(labels or {}), "profile": profile}
+        credential = {"issuer": issuer, "type": type, "name": name, "value": value}
+        return cast(Credential, self.call("POST", "/v1/credentials", claim | credential))
+
+    def forget_credential(self, session: str, credential: str, reason: str) -> Status:
+        path = f"{session_path(session)}/credentials/{quote(credential, safe='', errors='replace')}/forget"
+        return cast(Status, self.call("POST", path, {"reason": reason}))
+
+    def explain(self, session: str) -> dict[str, Any]:
+        """The status, with `timeline` and `next_commands`."""
+        return cast(dict[str, Any], self.call("GET", f"{session_path(session)}/explanation"))
 
     def status(self, session: str) -> Status:
         return cast(Status, self.call("GET", session_path(session)))

@@ -1,7 +1,10 @@
 """System calls and shared libraries that Python 3.11 has no wrapper for."""
 
 import ctypes
+import errno
 import os
+import socket
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +16,8 @@ CLONE_NEWPID = 0x2000_0000
 CLONE_NEWNET = 0x4000_0000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 0x1000, 0x4000, 0x8_0000
 PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 1, 24, 38
+SECCOMP_ALLOW, SECCOMP_FAIL_WITH = 0x7FFF_0000, 0x0005_0000
+_PR_SET_SECCOMP, _QUOTACTL_FD = 22, 443
 
 # By soname, the Debian and Ubuntu package that has it.
 LIBRARIES = {"libbpf.so.1": "libbpf1", "libnftables.so.1": "libnftables1", "libseccomp.so.2": "libseccomp2"}
@@ -51,8 +56,28 @@ def mount(source: str, target: str | os.PathLike[str], kind: str = "", flags: in
     checked(_libc.mount(*arguments), f"mount {target}")
 
 
+def quotactl(descriptor: int, command: int, key: int, data: "ctypes.Array[ctypes.c_char] | ctypes.Structure") -> None:
+    arguments = (_QUOTACTL_FD, descriptor, command, key)
+    checked(_libc.syscall(*map(ctypes.c_long, arguments), ctypes.byref(data)), "quotactl")
+
+
+def refuse_system_call(number: int) -> None:
+    """For a call too new for libseccomp to know. Such calls have one number on every architecture."""
+    load_number, mask, jump_if_equal, finish = 0x20, 0x54, 0x15, 0x06
+    steps = [(load_number, 0, 0, 0), (mask, 0, 0, 0x3FFF_FFFF), (jump_if_equal, 0, 1, number)]
+    steps += [(finish, 0, 0, SECCOMP_FAIL_WITH | errno.ENOSYS), (finish, 0, 0, SECCOMP_ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    checked(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(2), program), "seccomp")
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
 @contextmanager
-def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[int]:
     descriptor = os.open(path, flags)
     try:
         yield descriptor

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quotad.cli import containers, node, policies, running, sessions
+from quotad.cli import audit, containers, credentials, node, oncall, policies, running, sessions
 from quotad.cli.output import complain
 from quotad.errors import QuotadError
 
@@ -17,9 +17,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (running, sessions, node, containers):
+for group in (running, sessions, oncall, node, containers):
     app.add_typer(group.app)
 app.add_typer(policies.app, name="policy")
+app.add_typer(credentials.app, name="credentials")
+app.add_typer(oncall.alerts, name="alerts")
+app.add_typer(audit.app, name="audit")
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ LabelOptions = Annotated[
     list[str] | None, typer.Option("--label", metavar="K=V", help="Chooses the profile. Repeatable.")
 ]
 ProfileOption = Annotated[str | None, typer.Option("--profile", help="Use this profile, whatever the labels.")]
+WorkspaceOption = Annotated[str | None, typer.Option("--workspace", help="The folder that limits.disk_space caps.")]
+GpusOption = Annotated[int | None, typer.Option("--gpus", help="How many it has, where the node cannot see them.")]
 
 
 def inert(text: object) -> str:

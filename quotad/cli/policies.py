@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from quotad.cli.output import AsJson, LabelOptions, ProfileOption, parse_labels, show
+from quotad.cli.output import AsJson, LabelOptions, ProfileOption, parse_labels, show, table
 from quotad.client import Client
 
 app = typer.Typer(help="Check, read and try out policies.", no_args_is_help=True)
@@ -54,6 +54,26 @@ def explain(
     found = explain_destination(load_policy(file), parse_labels(label), profile, destination, protocol)
     show(found, as_json, render)
     raise typer.Exit(0 if found["allowed"] else 1)
+
+
+@app.command()
+def plan(file: PolicyPath, as_json: AsJson = False) -> None:
+    """Show what a policy would do to the sessions that are running now. Exits 1 if it would pause one."""
+    from quotad.policy.loading import load_policy
+
+    def render(plans: list[dict[str, Any]]) -> Iterator[str]:
+        rows = [
+            (each["session"], each["outcome"], each["profile"], each["new_profile"] or "-", each["cause"] or "")
+            for each in plans
+            if each["outcome"] != "unchanged"
+        ]
+        yield from table([("SESSION", "OUTCOME", "PROFILE", "NEW PROFILE", ""), *rows]) if rows else ()
+        yield f"Sessions: {len(plans)}. Would be paused: {len(tripping)}. Unchanged: {len(plans) - len(rows)}."
+
+    plans = Client().call("POST", "/v1/plans", load_policy(file).policy.as_written())["sessions"]
+    tripping = [each for each in plans if each["outcome"] == "trips"]
+    show(plans, as_json, render)
+    raise typer.Exit(bool(tripping))
 
 
 @app.command()

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from quotad.cli.output import table
-from quotad.client import Sandbox, Status, Step, Trip
-from quotad.policy.units import describe
+from quotad.client import Sandbox, Status, Trip
+from quotad.policy.units import describe, describe_breach, format_duration
+from quotad.wording import credential_text, step_text
 
 _HITS = {"limits.memory": "processes killed", "limits.pids": "forks refused"}
-_UNSHOWN = {"seq", "at", "kind", "session", "policy_sha256", "host", "port", "protocol", "first_at"}
+_UNSHOWN = {"seq", "at", "kind", "session", "policy_sha256", "host", "port", "protocol", "first_at", "evidence"}
 
 
 def moment(at: float) -> str:
@@ -21,16 +22,7 @@ def state_of(status: Status) -> str:
 
 
 def trip_cause(trip: Trip) -> str:
-    rule = trip["rule"]
-    if trip["limit"] is not None and trip["used"] is not None:
-        return f"{rule}: used {describe(rule, trip['used'])} of {describe(rule, trip['limit'])}"
-    return f"{rule}: {trip['cause']}" if trip["cause"] else "a person's command"
-
-
-def step_text(step: Step) -> str:
-    what = " ".join(filter(None, (step["step"], step.get("sandbox"))))
-    detail = f" ({step['detail']})" if step.get("detail") else ""
-    return f"{what}: {step['result']} after {step['seconds'] * 1000:.1f} ms{detail}"
+    return describe_breach(trip["rule"], trip["limit"], trip["used"], trip["cause"])
 
 
 def hits(rule: str, count: int) -> str:
@@ -56,7 +48,11 @@ def session(status: Status) -> Iterator[str]:
         yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
     if trip := status["trip"]:
         yield f"tripped at {moment(trip['at'])} by {trip_cause(trip)}; action: {trip['action']}"
+        if trip["line"]:
+            yield f"  the rule is from {trip['line']}"
         yield from (f"  {step_text(step)}" for step in trip["steps"])
+        if trip["repeats"]:
+            yield f"  sandboxes refused since: {trip['repeats']}"
         if trip["terminate_at"]:
             yield f"  will be terminated at {moment(trip['terminate_at'])}"
     rows = [("BUDGET", "USED", "LIMIT")]
@@ -73,6 +69,10 @@ def session(status: Status) -> Iterator[str]:
     for each in status["overrides"]:
         until = moment(each["expires_at"])
         yield f"override {each['rule']} {each['value']} until {until}, by {each['by']}: {each['reason']}"
+    for signal in status["signals"]:
+        rule, span = signal["rule"], format_duration(signal["span"])
+        yield f"{rule} since {moment(signal['since'])}: up to {describe(rule, signal['used'])} over {span}"
+    yield from map(credential_text, status["credentials"])
     for sandbox in status["sandboxes"]:
         yield from _sandbox(sandbox)
 
@@ -82,19 +82,22 @@ def fullest_budget(status: Status) -> tuple[str, float] | None:
     return max(shares, key=lambda share: share[1], default=None)
 
 
-def overview(listing: dict[str, Any]) -> Iterator[str]:
-    daemon = listing["daemon"]
+def warnings(daemon: dict[str, Any]) -> Iterator[str]:
     if daemon["policy_error"]:
         yield f"WARNING: the policy file is rejected, and {daemon['policy_sha256'][:12]} is still in force:"
         yield from (f"  {line}" for line in daemon["policy_error"].splitlines())
     yield from (f"WARNING: {fault}" for fault in daemon["faults"])
-    rows = [("SESSION", "STATE", "PROFILE", "SANDBOXES", "FULLEST BUDGET", "TRIP")]
+
+
+def overview(listing: dict[str, Any]) -> Iterator[str]:
+    yield from warnings(listing["daemon"])
+    rows = [("SESSION", "STATE", "PROFILE", "SANDBOXES", "FULLEST BUDGET", "TRIP OR SIGNALS")]
     for status in listing["sessions"]:
         fullest = fullest_budget(status)
         live = sum(sandbox["state"] != "exited" for sandbox in status["sandboxes"])
         share = f"{fullest[0]} {fullest[1]:.0%}" if fullest else "-"
-        trip = status["trip"]["rule"] if status["trip"] else "-"
-        rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip))
+        trip = status["trip"]["rule"] if status["trip"] else " ".join({each["rule"]: 0 for each in status["signals"]})
+        rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip or "-"))
     yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
 
 
@@ -104,6 +107,8 @@ def _detail(event: dict[str, Any], key: str) -> str:
         return "; ".join(map(step_text, value))
     if key in {"limit", "used"}:
         value = describe(event["rule"], value)
+    elif key == "span":
+        value = format_duration(value)
     elif key.endswith("_at"):
         value = moment(value)
     return f"{key}={','.join(map(str, value)) if isinstance(value, list) else value}"

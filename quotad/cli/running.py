@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from quotad.cli import render
-from quotad.cli.output import LabelOptions, ProfileOption, complain, parse_labels
+from quotad.cli.output import LabelOptions, ProfileOption, WorkspaceOption, complain, parse_labels
 from quotad.client import Status
 from quotad.errors import BadInput, QuotadError
 
@@ -32,6 +32,7 @@ def run(
     session: Annotated[str | None, typer.Option(help="Continue this session's totals. Default: a new one.")] = None,
     label: LabelOptions = None,
     user: Annotated[str, typer.Option(help="Run as this user, who must not be root.")] = "nobody",
+    workspace: WorkspaceOption = None,
     report: Annotated[Path | None, typer.Option(help="Write the final status here, as JSON.")] = None,
 ) -> None:
     """Run a command unprivileged, in a new cgroup and network namespace, held from its first instruction.
@@ -45,7 +46,7 @@ def run(
     from quotad.run.workload import REFUSED
 
     def on_pause(session_id: str) -> None:
-        complain(f"paused; see `quotad status {session_id}`. Ctrl-C kills it")
+        complain(f"paused; see `quotad explain {session_id}`. Ctrl-C kills it")
 
     try:
         # Opened before the command runs, which could otherwise put a symlink there for root to follow.
@@ -53,7 +54,9 @@ def run(
             report_file = report.open("w") if report else None
         except OSError as error:
             raise BadInput(f"--report {report}: {error.strerror}") from None
-        outcome = supervisor.run(supervisor.Job(command, user, policy, session, profile, parse_labels(label)), on_pause)
+        folder = str(Path(workspace).absolute()) if workspace else None
+        job = supervisor.Job(command, user, policy, session, profile, parse_labels(label), folder)
+        outcome = supervisor.run(job, on_pause)
     except (QuotadError, OSError) as error:
         complain(error)
         raise typer.Exit(REFUSED) from None

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from quotad.cli import render
-from quotad.cli.output import AsJson, LabelOptions, ProfileOption, parse_labels, show
+from quotad.cli.output import AsJson, GpusOption, LabelOptions, ProfileOption, WorkspaceOption, parse_labels, show
 from quotad.client import Client, Status
+from quotad.wording import credential_text, step_text
 
 app = typer.Typer()
 
@@ -27,6 +28,10 @@ def attach(
     ] = None,
     mac: Annotated[str | None, typer.Option(help="The guest's MAC address, with a tap.")] = None,
     runtime: Annotated[str | None, typer.Option(help="process, gvisor or vm. Found without it, usually.")] = None,
+    vmm: Annotated[str | None, typer.Option(help="qemu, firecracker or cloud-hypervisor.")] = None,
+    vmm_socket: Annotated[str | None, typer.Option(help="Its QMP or API socket, by which it is paused.")] = None,
+    workspace: WorkspaceOption = None,
+    gpus: GpusOption = None,
     label: LabelOptions = None,
     profile: ProfileOption = None,
     as_json: AsJson = False,
@@ -40,6 +45,10 @@ def attach(
         addresses=address or (),
         mac=mac,
         runtime=runtime,
+        vmm=vmm,
+        vmm_socket=vmm_socket,
+        workspace=workspace,
+        gpus=gpus,
         labels=parse_labels(label),
         profile=profile,
     )
@@ -70,8 +79,9 @@ def events(
 
 
 def _outcome(status: Status) -> list[str]:
-    steps = [f"  {render.step_text(step)}" for step in status["steps"]]
-    return [f"session {status['session']}: {render.state_of(status)}", *steps]
+    steps = [f"  {step_text(step)}" for step in status["steps"]]
+    reissue = [f"  issue again: {credential_text(credential)}" for credential in status.get("reissue", ())]
+    return [f"session {status['session']}: {render.state_of(status)}", *steps, *reissue]
 
 
 def _by_hand(name: Literal["pause", "resume", "terminate", "close"], description: str) -> Callable[..., None]:
@@ -84,17 +94,19 @@ def _by_hand(name: Literal["pause", "resume", "terminate", "close"], description
     return app.command(name, help=description)(command)
 
 
-_by_hand("pause", "Cut a session's network and freeze its sandboxes.")
+_by_hand("pause", "Cut a session's network and freeze its sandboxes. Its credentials stay.")
 _by_hand("resume", "Reopen a paused or tripped session. Refused while a budget is exhausted.")
-_by_hand("terminate", "Kill a session's sandboxes, and refuse new ones until it is resumed. Files stay.")
-_by_hand("close", "End a session for good, killing any sandbox that it still has.")
+_by_hand("terminate", "Kill a session's sandboxes and revoke its credentials. Files stay, and it can be resumed.")
+_by_hand("close", "End a session for good, killing its sandboxes and revoking its credentials.")
 
 
 @app.command()
 def override(
     session: SessionId,
     rule: Annotated[str, typer.Argument(help="Such as budgets.cpu_time, limits.memory or network.allow.")],
-    value: Annotated[str, typer.Argument(help="As in the policy: the new total or limit, or one destination.")],
+    value: Annotated[
+        str, typer.Argument(help="As in the policy: the new total or limit, one destination, or off for a signal.")
+    ],
     ttl: Annotated[str, typer.Option(help="How long it lasts, such as 2h.")],
     reason: Reason,
     as_json: AsJson = False,

@@ -55,6 +55,7 @@ Hold = Literal["none", "isolate", "pause", "terminate"]
 class Posture:
     state: SessionState
     hold: Hold
+    revokes: bool = False
 
     @property
     def cut(self) -> bool:
@@ -65,10 +66,10 @@ POSTURE = {
     Position.RUNNING: Posture("open", "none"),
     Position.PAUSED_BY_HAND: Posture("open", "pause"),
     Position.PAUSED_BY_EDIT: Posture("tripped", "pause"),
-    Position.ISOLATED: Posture("tripped", "isolate"),
-    Position.PAUSED: Posture("tripped", "pause"),
-    Position.TERMINATED: Posture("tripped", "terminate"),
-    Position.CLOSED: Posture("closed", "terminate"),
+    Position.ISOLATED: Posture("tripped", "isolate", revokes=True),
+    Position.PAUSED: Posture("tripped", "pause", revokes=True),
+    Position.TERMINATED: Posture("tripped", "terminate", revokes=True),
+    Position.CLOSED: Posture("closed", "terminate", revokes=True),
 }
 
 _ALWAYS = {
@@ -100,6 +101,11 @@ def move(position: Position, given: Input) -> Position:
     if position is Position.CLOSED and given in (Input.PAUSE, Input.TERMINATE, Input.RESUME):
         raise Refused(f"cannot {given} a closed session; start the job under a new session id")
     return _MOVES[position].get(given, position)
+
+
+def input_towards(position: Position) -> Input:
+    """An input that takes a running breaker there."""
+    return next(given for given, reached in reversed(_MOVES[Position.RUNNING].items()) if reached is position)
 
 
 def reacts_to(position: Position, given: Input) -> bool:

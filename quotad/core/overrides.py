@@ -8,10 +8,12 @@ from pydantic import BaseModel, ValidationError
 from quotad.errors import BadInput
 from quotad.policy.document import explain_problem
 from quotad.policy.schema import Budgets, Limits, Profile
+from quotad.policy.signals import Signals
 
 RULES = (
     *(f"limits.{key}" for key in Limits.model_fields),
     *(f"budgets.{key}" for key in Budgets.model_fields),
+    *(f"signals.{key}" for key in Signals.model_fields),
     "network.allow",
     "network.allow_private",
 )
@@ -37,7 +39,10 @@ def apply_overrides(profile: Profile, overrides: Iterable[Override]) -> Profile:
         name, _, key = override.rule.partition(".")
         section = getattr(profile, name)
         values: dict[str, Any] = section.as_written()
-        values[key] = [*values[key], override.value] if name == "network" else override.value
+        if name == "signals":
+            values[key] |= {"enabled": False} if override.value.lower() == "off" else {"above": override.value}
+        else:
+            values[key] = [*values[key], override.value] if name == "network" else override.value
         try:
             profile = profile.model_copy(update={name: type(section).model_validate(values)})
         except ValidationError as error:

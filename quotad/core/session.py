@@ -7,10 +7,12 @@ from pydantic import BaseModel, PrivateAttr, field_serializer
 from quotad.core import breaker, budgets
 from quotad.core.breaker import Input, Position, Posture
 from quotad.core.budgets import Breach
+from quotad.core.evidence import Evidence
 from quotad.core.overrides import Override, apply_overrides
+from quotad.core.signals import Firing
 from quotad.errors import Refused
 from quotad.policy.schema import Profile
-from quotad.policy.units import describe
+from quotad.policy.units import describe, describe_breach, spell
 
 
 class Step(BaseModel):
@@ -34,6 +36,14 @@ class Trip(BaseModel):
     grace: float | None = None
     """`terminate_after` as it was at the trip. A later policy can lengthen it, but not shorten it."""
     steps: list[Step] = []
+    line: str | None = None
+    """Where the rule stood, as FILE:LINE."""
+    repeats: int = 0
+    """Sandboxes that were refused because of it."""
+    evidence: Evidence | None = None
+
+    def describe(self) -> str:
+        return describe_breach(self.rule, self.limit, self.used, self.cause)
 
 
 class Session(BaseModel):
@@ -45,13 +55,19 @@ class Session(BaseModel):
     policy_sha256: str
     opened_at: float
     closes_when_idle: bool = False
+    is_canary: bool = False
+    """A drill's. It has a profile of its own, and reaches neither the audit trail nor any receiver."""
     position: Position = Position.RUNNING
     trip: Trip | None = None
+    trips: int = 0
+    signals: list[Firing] = []
     overrides: list[Override] = []
     used: dict[str, float] = {}
     """Only what could be measured."""
     wall_counted_to: float | None = None
     """The monotonic time up to which `wall_time` is charged; None while nothing runs."""
+    gpus_running: int | None = None
+    """As of then. None if it cannot be known."""
     stopped_at: dict[str, float] = {}
     warned_at: dict[str, float] = {}
     observed_at: dict[str, float] = {}
@@ -96,10 +112,13 @@ class Session(BaseModel):
     def charge(self, name: str, amount: float) -> None:
         self.used[name] = self.used.get(name, 0) + max(amount, 0)
 
-    def count_wall_time(self, monotonic: float, running: bool) -> None:
-        """Charge the time since the last call if it was running then, and note whether it is now."""
-        self.charge("wall_time", monotonic - self.wall_counted_to if self.wall_counted_to is not None else 0)
-        self.wall_counted_to = monotonic if running else None
+    def count_wall_time(self, monotonic: float, running: bool, gpus: int | None = None) -> None:
+        """Charge the time since the last call for what was running then, and note what is now."""
+        elapsed = monotonic - self.wall_counted_to if self.wall_counted_to is not None else 0
+        self.charge("wall_time", elapsed)
+        if self.gpus_running is not None or (running and gpus is not None):
+            self.charge("gpu_time", elapsed * (self.gpus_running or 0))
+        self.wall_counted_to, self.gpus_running = (monotonic, gpus) if running else (None, None)
 
     def breaches(self) -> list[Breach]:
         return budgets.breaches(self.limits, self.used, self.stopped_at)
@@ -133,7 +152,7 @@ class Session(BaseModel):
             raise Refused(f"session {self.id} is closed; start the job under a new session id")
         if self.position is not Position.RUNNING:
             why = f"tripped by {self.trip.rule}" if self.trip else "paused"
-            raise Refused(f"session {self.id} is {why}; see `quotad status {self.id}`, then `quotad resume`")
+            raise Refused(f"session {self.id} is {why}; see `quotad explain {self.id}`, then `quotad resume`")
         self.check_within_budgets()
 
     def check_within_budgets(self) -> None:
@@ -156,6 +175,7 @@ class Session(BaseModel):
         if self.posture.state == "tripped":
             if self.trip is None:
                 breach = breach or Breach("manual")
+                self.trips += 1
                 self.trip = Trip(
                     **vars(breach),
                     action=self.posture.hold,
@@ -164,6 +184,20 @@ class Session(BaseModel):
                 )
             self.trip.action = self.posture.hold
         return True
+
+    def next_commands(self) -> list[str]:
+        """The ways in which a person can settle a trip or a pause."""
+        if self.position in (Position.RUNNING, Position.CLOSED):
+            return []
+        spent = [] if self.effective.observes else self.breaches()
+        exceptions = [f"{each.rule} {spell(each.rule, 2 * max(each.limit or 0, each.used or 0, 1))}" for each in spent]
+        if self.trip and self.trip.rule.startswith("signals."):
+            exceptions.append(f"{self.trip.rule} off")
+        return [
+            *(f"quotad override {self.id} {exception} --ttl 2h --reason TEXT" for exception in exceptions),
+            f"quotad resume {self.id} --reason TEXT",
+            f"quotad close {self.id} --reason TEXT",
+        ]
 
     def grace_ends_at(self) -> float | None:
         grace = self.effective.breaker.terminate_after

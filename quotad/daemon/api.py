@@ -19,13 +19,13 @@ from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.health import Health
 from quotad.errors import BadInput, Forbidden, QuotadError, Refused
 from quotad.policy.document import explain_error
-from quotad.runtimes.discovery import Target
+from quotad.runtimes.discovery import AbsolutePath, Target
 from quotad.store import history
 
 Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_MAX_BODY = 256 << 10
+_MAX_BODY = 2 << 20
 _IDLE_SESSIONS_LISTED = 500
 
 
@@ -35,11 +35,16 @@ class AttachRequest(Claim, Target):
 
 class LaunchRequest(Claim):
     pid: Annotated[int, Field(gt=0, lt=2**31)]
+    workspace: AbsolutePath | None = None
 
 
 class EventsQuery(BaseModel, extra="forbid"):
     session: str | None = None
     limit: Annotated[int, Field(gt=0, le=100_000)] = 200
+
+
+def query_of(request: web.Request, model: type[Body]) -> Body:
+    return _validated(model, lambda: model.model_validate(dict(request.query)))
 
 
 def _validated(model: type[Body], validate: Callable[[], Body]) -> Body:
@@ -102,7 +107,7 @@ class AdminApi:
             self._callers[connection.fileno()] = identify(connection, self._custody.root)
             await loop.connect_accepted_socket(runner.server, connection)
 
-    def _caller(self, request: web.Request) -> Caller:
+    def caller(self, request: web.Request) -> Caller:
         connection = request.get_extra_info("socket")
         caller = self._callers.get(connection.fileno()) if connection else None
         if caller is None:
@@ -114,22 +119,22 @@ class AdminApi:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            self._caller(request)
+            self.caller(request)
             return await handler(request)
         except QuotadError as error:
             return web.json_response({"error": str(error)}, status=error.http_status)
 
     async def _attach(self, request: web.Request) -> web.Response:
-        by = self._caller(request).name
+        by = self.caller(request).name
         asked = await body_of(request, AttachRequest)
         sandbox = await self._custody.attach(asked, asked, by)
         held = self._enforcer.get(sandbox.record.session)
         return web.json_response(status.snapshot(self._enforcer, held) | {"sandbox": sandbox.id})
 
     async def _launch(self, request: web.Request) -> web.Response:
-        by = self._caller(request).name
+        by = self.caller(request).name
         asked = await body_of(request, LaunchRequest)
-        sandbox = await self._custody.launch(asked, asked.pid, by)
+        sandbox = await self._custody.launch(asked, asked.pid, asked.workspace, by)
         record, resolver = sandbox.record, self._enforcer.network.edge.addresses[0]
         answer = {
             "session": record.session,
@@ -153,37 +158,44 @@ class AdminApi:
     async def _sessions(self, request: web.Request) -> web.Response:
         states = ["tripped", "open", "closed"] if request.query.get("all") == "true" else ["tripped"]
         self._enforcer.store.commit()
-        stored = await self._read(history.idle_sessions, states, _IDLE_SESSIONS_LISTED, frozenset(self._enforcer.held))
+        stored = await self.read(history.idle_sessions, states, _IDLE_SESSIONS_LISTED, frozenset(self._enforcer.held))
         listed = []
-        for held in self._enforcer.held.values():
-            self._enforcer.measure(held)
+        for held in self._enforcer.sessions():
+            held.measure()
             sandboxes = [{"id": sandbox.id, "state": sandbox.state} for sandbox in held.sandboxes.values()]
             listed.append(status.summary(held.session) | {"sandboxes": sandboxes})
-        listed += [status.summary(session) | {"sandboxes": []} for session in stored]
+        listed += [status.summary(session) | {"sandboxes": []} for session in stored if not session.is_canary]
         return web.json_response({"daemon": self._health.report(), "sessions": listed})
 
     async def _command(self, request: web.Request) -> web.Response:
-        by = self._caller(request).name
+        by = self.caller(request).name
         order = await body_of(request, commands.Order)
-        held, given = self._enforcer.get(request.match_info["id"]), Input(request.match_info["command"])
+        given = Input(request.match_info["command"])
+        if given is Input.RESUME:
+            await commands.wait_for_revocations(self._enforcer, request.match_info["id"])
+        held = self._enforcer.get(request.match_info["id"])
+        trip = held.session.trip
         steps = await commands.carry_out(self._enforcer, self._custody, held, given, order, by)
         answer = await status.full_status(self._enforcer, held)
+        if given is Input.RESUME:
+            lost = [each for each in answer["credentials"] if trip and (each["due_at"] or 0) >= trip.at]
+            answer["reissue"] = lost
         return web.json_response(answer | {"steps": [step.model_dump() for step in steps]})
 
     async def _override(self, request: web.Request) -> web.Response:
-        by = self._caller(request).name
+        by = self.caller(request).name
         order = await body_of(request, commands.OverrideOrder)
         held = await commands.override(self._enforcer, request.match_info["id"], order, by)
         return web.json_response(await status.full_status(self._enforcer, held))
 
     async def _events(self, request: web.Request) -> web.Response:
-        query = _validated(EventsQuery, lambda: EventsQuery.model_validate(dict(request.query)))
+        query = query_of(request, EventsQuery)
         if query.session is not None:
             self._enforcer.get(query.session)
         await self._custody.denials.collect()
-        return web.json_response({"events": await self._read(history.events, query.session, query.limit)})
+        return web.json_response({"events": await self.read(history.events, query.session, query.limit)})
 
-    async def _read(self, query: Callable[..., Any], *arguments: object) -> Any:
+    async def read(self, query: Callable[..., Any], *arguments: object) -> Any:
         def read() -> Any:
             with self._enforcer.store.connect_again() as connection:
                 return query(connection, *arguments)

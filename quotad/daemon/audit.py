@@ -1,4 +1,4 @@
-"""One call puts an event in the audit trail, the log and the metrics."""
+"""One call puts an event in the audit trail, the log, the metrics and the alerts."""
 
 import asyncio
 import time
@@ -8,15 +8,19 @@ import structlog
 
 from quotad.core.session import Session
 from quotad.daemon.metrics import Metrics
-from quotad.store import history
+from quotad.daemon.reporting import Reporter
 from quotad.store.database import Store
 
 _log = structlog.get_logger()
-_ALARMING = {"tripped", "policy_rejected", "repaired", "limit_hit", "link_closed", "edge_lost"}
+_ALARMING = {"tripped", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
+_ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing"}
+# Evidence has sandboxes' command lines, which are masked as well as they can be, but logs travel far.
+_UNLOGGED = {"at", "kind", "evidence"}
 
 
 class Audit:
-    def __init__(self, store: Store, metrics: Metrics) -> None:
+    def __init__(self, store: Store, metrics: Metrics, reporter: Reporter) -> None:
+        self.reporter = reporter
         self._store = store
         self._metrics = metrics
         self._unlogged: list[dict[str, Any]] = []
@@ -28,17 +32,19 @@ class Audit:
             event["policy_sha256"] = session.policy_sha256
             self._store.save_session(session)
         event |= {key: value for key, value in details.items() if value is not None}
-        history.add_event(self._store, event)
+        if session and session.is_canary:
+            return
+        self._store.add_event(event)
+        self.reporter.on_event(event, session)
         if not self._unlogged:
             asyncio.get_running_loop().call_soon(self._write)
         self._unlogged.append(event)
 
     def _write(self) -> None:
-        if not self._store.commit():
-            _log.error("store_failing", cause=self._store.failure)
+        self._store.commit()
         events, self._unlogged = self._unlogged, []
         for event in events:
             kind = event["kind"]
             self._metrics.events.labels(kind).inc()
-            details = {key: value for key, value in event.items() if key not in {"at", "kind"} and value is not None}
+            details = {key: value for key, value in event.items() if key not in _UNLOGGED and value is not None}
             (_log.warning if kind in _ALARMING else _log.info)(kind, **details)

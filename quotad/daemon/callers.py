@@ -2,18 +2,13 @@
 
 import pwd
 import socket
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 from quotad.kernel.cgroup import cgroup_of
+from quotad.syscalls import peer_credentials
 
 _NO_LOGIN = 2**32 - 1
-
-
-def peer_credentials(connection: socket.socket) -> tuple[int, int]:
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
 
 
 def _user_name(uid: int) -> str:

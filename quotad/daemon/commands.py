@@ -15,6 +15,8 @@ from quotad.daemon.held import Held
 from quotad.errors import Refused, Unenforceable
 from quotad.policy.base import AnyCase, Duration
 
+_REVOCATIONS_WAITED_FOR = 10
+
 
 def _check_ttl(seconds: float) -> float:
     if seconds > LONGEST_TTL:
@@ -32,21 +34,33 @@ class OverrideOrder(Order):
     ttl: Annotated[Duration, AfterValidator(_check_ttl)]
 
 
+async def wait_for_revocations(enforcer: Enforcer, session_id: str) -> None:
+    """A session that ran on meanwhile would have its old credentials, and could lose new ones to a late revocation."""
+    for credential in await enforcer.tripping.revoker.wait_for(session_id, _REVOCATIONS_WAITED_FOR):
+        raise Refused(
+            f"{credential.name} at {credential.issuer} is still being revoked ({credential.detail}); try again, or "
+            f"revoke it by hand and run: quotad credentials forget {session_id} {credential.id} --reason TEXT"
+        )
+
+
 async def carry_out(
     enforcer: Enforcer, custody: Custody, held: Held, given: Input, order: Order, by: str
 ) -> list[Step]:
-    enforcer.measure(held)
     if given is Input.RESUME:
         # Loosening must be on record. Tightening goes ahead even on a full disk.
         breaker.move(held.session.position, given)
         enforcer.store.save_session(held.session)
         enforcer.store.commit_or_refuse()
+        for sandbox in list(held.sandboxes.values()):
+            await enforcer.network.look_for_bypass(sandbox)
         if obstacle := held.obstacle():
             raise Unenforceable(*obstacle)
+    held.measure()
     enforcer.move(held, given, by=by, reason=order.reason)
     enforcer.evaluate(held)
     assert held.containing
     steps = await held.containing
+    await held.tell_systemd(enforcer.network.janitor)
     for sandbox in list(held.sandboxes.values()):
         if not sandbox.releasing:
             custody.release_if_over(sandbox)

@@ -1,6 +1,7 @@
 """Taking hold of sandboxes, and letting go of them."""
 
 import asyncio
+import dataclasses
 import os
 import secrets
 import time
@@ -16,18 +17,18 @@ from quotad.daemon import leftovers
 from quotad.daemon.denials import Denials
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.held import Held
-from quotad.daemon.metrics import Metrics
 from quotad.daemon.sandbox import Sandbox, boot_id
 from quotad.daemon.settings import Settings
 from quotad.daemon.status import read_controls
 from quotad.daemon.tasks import spawn
 from quotad.errors import Refused, Unenforceable
-from quotad.kernel import conntrack, links, meter, mounts, pool
-from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers, remove_tree
-from quotad.kernel.ruleset import EdgeEndpoint
-from quotad.policy.addresses import Address, metadata_addresses
-from quotad.policy.schema import Identifier, Labels
+from quotad.kernel import conntrack, links, meter, mounts, workspaces
+from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers
+from quotad.policy.addresses import Address
+from quotad.policy.schema import Identifier, Labels, Profile
+from quotad.runtimes import gpus
 from quotad.runtimes.discovery import Found, Target, discover
+from quotad.runtimes.monitors import find_monitor
 from quotad.store.sandbox_record import SandboxRecord
 
 
@@ -40,11 +41,11 @@ class Claim(BaseModel, extra="forbid"):
 
 
 class Custody:
-    def __init__(self, enforcer: Enforcer, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, enforcer: Enforcer, settings: Settings, denials: Denials) -> None:
         self.root = mounts.cgroup_root()
         self.sandboxes: dict[str, Sandbox] = {}
         self.by_cgroup: dict[Path, Sandbox] = {}
-        self.denials = Denials(enforcer, self.sandboxes, metadata_addresses(settings.extra_metadata_addresses), metrics)
+        self.denials = denials
         self.on_hold: Callable[[Sandbox], None] = lambda sandbox: None
         self.on_release: Callable[[Sandbox], None] = lambda sandbox: None
         self._enforcer = enforcer
@@ -52,7 +53,7 @@ class Custody:
         self._settings = settings
         self._boot_id = boot_id()
         self._own_cgroup = cgroup_of(os.getpid(), self.root)
-        self._launch_parent = leftovers.launch_parent(self.root, settings.instance)
+        self.launch_parent = leftovers.launch_parent(self.root, settings.instance)
         self._releases: dict[str, asyncio.Task[None]] = {}
         self._flushing: dict[Address, Awaitable[None]] = {}
 
@@ -64,6 +65,9 @@ class Custody:
 
     async def attach(self, claim: Claim, target: Target, by: str) -> Sandbox:
         found = await self._network.worker(discover, target, self.root)
+        if target.vmm and target.vmm_socket and found.cgroup not in self.by_cgroup:
+            monitor = await find_monitor(target.vmm, target.vmm_socket, found.cgroup, self.root)
+            found = dataclasses.replace(found, monitor=monitor)
         await self._wait_for_previous_holders(found)
         async with self._enforcer.changing:
             if sandbox := self.by_cgroup.get(found.cgroup):
@@ -71,10 +75,22 @@ class Custody:
             self._check_stands_alone(found.cgroup)
             return await self._hold(self._session_for(claim, launched=False), found, by, launched=False)
 
-    async def launch(self, claim: Claim, pid: int, by: str) -> Sandbox:
+    async def attach_canary(self, profile: Profile, target: Target) -> Sandbox:
+        """Hold a drill's sandbox under a profile of its own. It is removed when it ends."""
+        found = await self._network.worker(discover, target, self.root)
+        if found.cgroup.parent != self.launch_parent:
+            raise Refused(f"a canary must be in a cgroup under {self.launch_parent}")
+        await self._wait_for_previous_holders(found)
+        async with self._enforcer.changing:
+            self._check_stands_alone(found.cgroup)
+            session = Session(id=found.cgroup.name, profile=profile, policy_sha256="", opened_at=time.time())
+            session.is_canary = True
+            return await self._hold(Held(session), found, "the drill", launched=True)
+
+    async def launch(self, claim: Claim, pid: int, workspace: str | None, by: str) -> Sandbox:
         """Give a waiting process a cgroup and a link, and hold it."""
         self._session_for(claim, launched=True)
-        found = await self._network.worker(self._build, pid)
+        found = await self._network.worker(self._build, pid, workspace)
         try:
             await self._wait_for_previous_holders(found)
             async with self._enforcer.changing:
@@ -83,18 +99,19 @@ class Custody:
             await self._network.janitor(leftovers.destroy, found.cgroup, found.links)
             raise
 
-    def _build(self, pid: int) -> Found:
+    def _build(self, pid: int, folder: str | None) -> Found:
+        workspace = workspaces.named_workspace(Path(folder), None) if folder else None
         try:
             if links.shares_node_network(pid) or links.links_of(pid):
                 raise Refused(f"process {pid} must wait in an empty network namespace of its own")
         except FileNotFoundError:
             raise Refused(f"process {pid} has exited, or the daemon cannot see it") from None
-        cgroup = self._launch_parent / secrets.token_hex(6)
+        cgroup = self.launch_parent / secrets.token_hex(6)
         cgroup.mkdir(parents=True)
         try:
             enable_controllers(self.root, cgroup, CONTROLLERS)
             (cgroup / "cgroup.procs").write_text(str(pid))
-            return Found(cgroup, (self._settings.pool.connect(pid),), "process")
+            return Found(cgroup, (self._settings.pool.connect(pid),), "process", workspace, gpus.count_under(Path("/")))
         except BaseException:
             leftovers.destroy(cgroup, ())
             raise
@@ -119,9 +136,8 @@ class Custody:
         if other := self.holder_of(cgroup) or next(inner, None):
             raise Refused(f"{cgroup} overlaps sandbox {other.id} of session {other.record.session}, which is held")
 
-    def _session_for(self, claim: Claim, launched: bool) -> Held:
-        if len(self.sandboxes) >= self._settings.max_sandboxes:
-            raise Refused(f"this node holds {len(self.sandboxes)} sandboxes already; raise QUOTAD_MAX_SANDBOXES")
+    def find_or_open(self, claim: Claim) -> Held:
+        """A new session is stored only once something is recorded about it."""
         loaded = self._enforcer.policy
         held = self._enforcer.find(claim.session) if claim.session else None
         if held is None:
@@ -135,7 +151,17 @@ class Custody:
                 closes_when_idle=claim.session is None,
             )
             held = Held(session)
+        return held
+
+    def _session_for(self, claim: Claim, launched: bool) -> Held:
+        if len(self.sandboxes) >= self._settings.max_sandboxes:
+            raise Refused(f"this node holds {len(self.sandboxes)} sandboxes already; raise QUOTAD_MAX_SANDBOXES")
+        held, loaded = self.find_or_open(claim), self._enforcer.policy
         session = held.session
+        if session.trip and session.posture.state == "tripped":
+            session.trip.repeats += 1
+            self._enforcer.store.save_session(session)
+            self._enforcer.audit.reporter.follow(session)
         session.check_admits_sandboxes()
         profile = loaded.policy.select(session.labels | claim.labels, claim.profile or session.chosen_profile)
         if profile.name != session.profile.name:
@@ -160,6 +186,9 @@ class Custody:
             runtime=found.runtime,
             launched=launched,
             links=(),
+            monitor=found.monitor,
+            workspace=found.workspace,
+            gpus=found.gpus,
             attached_at=time.time(),
         )
         sandbox = Sandbox(record, cgroup, self.root)
@@ -188,35 +217,47 @@ class Custody:
         if not sandbox.cgroup.has("cgroup.kill"):
             raise Unenforceable("breaker.action", "this kernel has no cgroup.kill; use Linux 6.1 or later")
         sandbox.prepare(profile)
+        self._network.set_links(sandbox, found.links)
+        await self._network.look_for_bypass(sandbox)
+        await self._enforcer.hold_space(held, sandbox)
         for rule, cause in () if profile.observes else sandbox.obstacles(profile).items():
             raise Unenforceable(rule, cause)
-        self._network.set_links(sandbox, found.links)
+        # Things may have changed while the workers looked.
+        session.check_admits_sandboxes()
         self._enforcer.keep(held)
         # From here on a trip reaches this sandbox, and a restarted daemon finds it.
-        self._register(held, sandbox)
+        self.register(held, sandbox)
         sandbox.apply_limits(profile, "none")
         self._enforcer.evaluate(held)
         self._enforcer.store.commit_or_refuse()
         assert held.account
-        held.account.cut = session.posture.cut
+        held.account.follow(session.position)
         await self._network.hold([held], only=sandbox)
-        await self._enforcer.tell_systemd(held)
+        await held.tell_systemd(self._network.janitor)
         await read_controls(held, sandbox, self._network)
 
-    def _register(self, held: Held, sandbox: Sandbox) -> None:
+    def register(self, held: Held, sandbox: Sandbox) -> None:
+        assert held.account
+        sandbox.count_activity(self._network.meter.activities, held.account.index)
+        self._network.sandboxes[sandbox.id] = held
         held.sandboxes[sandbox.id] = self.sandboxes[sandbox.id] = self.by_cgroup[sandbox.record.cgroup] = sandbox
         self._enforcer.store.save_sandbox(held.session, sandbox.record)
 
     def _unregister(self, held: Held, sandbox: Sandbox) -> None:
         del held.sandboxes[sandbox.id], self.sandboxes[sandbox.id], self.by_cgroup[sandbox.record.cgroup]
+        del self._network.sandboxes[sandbox.id]
+        assert sandbox.activity
+        self._network.meter.activities.close(sandbox.activity)
         sandbox.record.released_at = time.time()
         self._enforcer.store.save_sandbox(held.session, sandbox.record)
+        self._enforcer.end_signals_of(held, sandbox)
         self._enforcer.forget_if_idle(held)
 
     async def _undo(self, held: Held, sandbox: Sandbox) -> None:
         """Leave a refused sandbox as it was found."""
         found_links = sandbox.record.links
         await self._network.release(sandbox)
+        await self._network.janitor(self._enforcer.space.release, sandbox.record)
         if sandbox.id in self.sandboxes:
             with suppress(CgroupGone, OSError):
                 sandbox.record.ceilings.apply(sandbox.cgroup, {})
@@ -258,7 +299,8 @@ class Custody:
     async def _release(self, sandbox: Sandbox) -> None:
         held, record = self.session_of(sandbox), sandbox.record
         session, last_links, addresses = held.session, record.links, sandbox.addresses
-        await self.denials.collect()
+        # A trip's last steps and its evidence still need the sandbox.
+        await asyncio.wait([spawn(self.denials.collect()), *filter(None, [held.containing])])
         async with self._enforcer.changing:
             self._enforcer.evaluate(held)
             self.on_release(sandbox)
@@ -268,59 +310,20 @@ class Custody:
             self._unregister(held, sandbox)
             sandbox.cgroup.close()
             self._enforcer.audit.record("exited", session, sandbox=sandbox.id)
-            if session.closes_when_idle and not held.sandboxes and session.position is Position.RUNNING:
-                self._enforcer.move(held, Input.CLOSE, reason="its only sandbox ended")
+            self.close_if_over(held)
+        await self._network.janitor(self._enforcer.space.release, record)
         if record.launched:
             await self._network.janitor(leftovers.destroy, record.cgroup, last_links)
         await flush
+
+    def close_if_over(self, held: Held) -> None:
+        session = held.session
+        idle = session.closes_when_idle and not held.sandboxes and session.position is Position.RUNNING
+        if idle or (session.is_canary and session.position is not Position.CLOSED):
+            self._enforcer.move(held, Input.CLOSE, reason="its only sandbox ended")
 
     def flush_flows(self, addresses: list[Address]) -> Awaitable[None]:
         flush = self._network.janitor(conntrack.forget_flows, addresses)
         self._flushing |= dict.fromkeys(addresses, flush)
         flush.add_done_callback(lambda _: [self._flushing.pop(each, None) for each in addresses])
         return flush
-
-    async def adopt(self, edge: list[EdgeEndpoint]) -> None:
-        """Take back what the last daemon held, and finish whatever it was doing."""
-        enforcer = self._enforcer
-        for record in enforcer.store.held_sandboxes():
-            session = enforcer.store.session(record.session)
-            assert session
-            held = enforcer.held.get(session.id) or Held(session)
-            enforcer.keep(held)
-            await self._adopt_one(held, record)
-        for held in list(enforcer.held.values()):
-            if not held.sandboxes:
-                held.session.wall_counted_to = None
-            enforcer.forget_if_idle(held)
-        for held in enforcer.held.values():
-            enforcer.match_policy(held)
-            if held.session.posture.cut:
-                enforcer.reimpose(held)
-            enforcer.evaluate(held)
-            assert held.account
-            held.account.cut = held.session.posture.cut
-        await self._network.adopt(enforcer.held.values(), edge)
-        async with enforcer.changing:
-            await enforcer.reconfigure(enforcer.held.values())
-        for sandbox in list(self.sandboxes.values()):
-            self.on_hold(sandbox)
-        for orphan in self._launch_parent.glob("*/"):
-            if orphan not in self.by_cgroup:
-                with suppress(OSError):
-                    remove_tree(orphan)
-
-    async def _adopt_one(self, held: Held, record: SandboxRecord) -> None:
-        cgroup = leftovers.reopen(record)
-        surviving = await self._network.worker(leftovers.surviving_links, record)
-        if cgroup is None:
-            record.released_at = time.time()
-            self._enforcer.store.save_sandbox(held.session, record)
-            self._enforcer.audit.record("exited", held.session, sandbox=record.id, cause="while the daemon was away")
-            self.flush_flows([address for link in record.links for address in link.addresses])
-            for link in surviving if record.launched else ():
-                await self._network.janitor(pool.delete_link, link.ifindex)
-            return
-        sandbox = Sandbox(record, cgroup, self.root)
-        self._network.set_links(sandbox, surviving)
-        self._register(held, sandbox)

@@ -1,11 +1,15 @@
 """Gathering what the firewall and the edge refused into one tally for each sandbox."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
-from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.held import Held
 from quotad.daemon.metrics import Metrics
+from quotad.daemon.network import Network
 from quotad.daemon.sandbox import Sandbox
+from quotad.daemon.tasks import Shared
 from quotad.edge.protocol import Report
 from quotad.kernel.firewall import Refusal
 from quotad.kernel.nftables import NftablesError
@@ -13,25 +17,23 @@ from quotad.policy import verdicts
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
 from quotad.store import history
+from quotad.store.database import Store
 
 _NAMES_KEPT = 4096
 
 
 class Denials:
-    def __init__(
-        self,
-        enforcer: Enforcer,
-        sandboxes: dict[str, Sandbox],
-        metadata: frozenset[Address],
-        metrics: Metrics,
-    ) -> None:
-        self._enforcer = enforcer
-        self._network = enforcer.network
-        self._sandboxes = sandboxes
+    def __init__(self, network: Network, store: Store, metadata: frozenset[Address], metrics: Metrics) -> None:
+        self.collect = Shared(self._collect)
+        self.evaluate: Callable[[Held], None] = lambda held: None
+        self._network = network
+        self._store = store
+        self._sandboxes = network.sandboxes
+        self._outbound: Counter[str] = Counter()
         self._node = verdicts.Node(self._network.by_address, metadata)
         self._metrics = metrics
 
-    async def collect(self) -> None:
+    async def _collect(self) -> None:
         refusals = []
         # A table that is being repaired has nothing to tell.
         with suppress(NftablesError):
@@ -41,26 +43,41 @@ class Denials:
         while self._network.edge.reports:
             self._take_report(self._network.edge.reports.popleft())
         for refusal in refusals:
-            if sandbox := self._network.by_address.get(refusal.sandbox):
+            if (sandbox := self._network.by_address.get(refusal.sandbox)) and sandbox.id in self._sandboxes:
                 self._take_refusal(sandbox, refusal)
-        self._enforcer.store.commit()
+        self._feed_signals()
+        self._store.commit()
+
+    def _feed_signals(self) -> None:
+        while self._outbound:
+            sandbox_id, count = self._outbound.popitem()
+            held = self._sandboxes[sandbox_id]
+            # The reading before is what dates these to now.
+            self.evaluate(held)
+            held.sandboxes[sandbox_id].denied += count
+            self.evaluate(held)
+
+    def _find(self, sandbox_id: str) -> Sandbox | None:
+        held = self._sandboxes.get(sandbox_id)
+        return held.sandboxes[sandbox_id] if held else None
 
     def _profile(self, sandbox: Sandbox) -> Profile:
-        return self._enforcer.held[sandbox.record.session].session.effective
+        return self._sandboxes[sandbox.id].session.effective
 
     def _take_report(self, report: Report) -> None:
         for sandbox_id, address, name in report.resolved:
-            if sandbox := self._sandboxes.get(sandbox_id):
+            if sandbox := self._find(sandbox_id):
                 sandbox.resolved_names[address] = name
                 if len(sandbox.resolved_names) > _NAMES_KEPT:
                     del sandbox.resolved_names[next(iter(sandbox.resolved_names))]
         for sandbox_id, rule, host, port, protocol, count in report.denials:
-            if sandbox := self._sandboxes.get(sandbox_id):
+            if sandbox := self._find(sandbox_id):
                 self._add(sandbox, count, rule, host, port, protocol)
 
     def _take_refusal(self, sandbox: Sandbox, refusal: Refusal) -> None:
         if refusal.remote is None:
-            self._add(sandbox, refusal.count, "network", history.OTHER_DESTINATIONS)
+            rule = "network.inbound" if refusal.inbound else "network"
+            self._add(sandbox, refusal.count, rule, history.OTHER_DESTINATIONS)
             return
         policy, host, rule = self._profile(sandbox).network, str(refusal.remote), "network.inbound"
         if not refusal.inbound:
@@ -69,14 +86,18 @@ class Denials:
             rule = "network.allow_private" if verdict.allowed else verdict.ground
             name = sandbox.resolved_names.get(refusal.remote)
             if name and rule == "network.allow" and refusal.protocol == "tcp":
-                if verdicts.judge_name(policy, name, "tcp", refusal.port).allowed:
+                if not verdicts.judge_name(policy, name, "tcp", refusal.port).allowed:
+                    host = name
+                elif self._profile(sandbox).observes:
                     return
-                host = name
         self._add(sandbox, refusal.count, rule, host, refusal.port or 0, refusal.protocol)
 
     def _add(self, sandbox: Sandbox, count: int, rule: str, host: str, port: int = 0, protocol: str = "") -> None:
         observed = self._profile(sandbox).observes and rule not in {"network.metadata", "network.edge_limit"}
         denial = history.Denial(sandbox.record.session, sandbox.id, rule, host, port, protocol, observed)
-        history.add_denial(self._enforcer.store, denial, count, time.time())
-        if not observed:
+        history.add_denial(self._store, denial, count, time.time())
+        if not observed and not self._sandboxes[sandbox.id].session.is_canary:
             self._metrics.denials.labels(rule).inc(count)
+            # An outsider who knocks must not be able to trip the session.
+            if rule != "network.inbound":
+                self._outbound[sandbox.id] += count

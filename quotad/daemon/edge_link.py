@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from quotad.daemon.callers import peer_credentials
 from quotad.daemon.settings import Settings
 from quotad.edge import protocol
 from quotad.kernel.ruleset import EdgeEndpoint, Rules
 from quotad.policy.addresses import Address
 from quotad.policy.network import NetworkPolicy
+from quotad.syscalls import peer_credentials
 
 _PATIENCE = 1.0
 _MAX_UNREAD = 64 << 20

@@ -13,15 +13,17 @@ from contextlib import suppress
 from quotad.core import breaker, budgets
 from quotad.core.breaker import Input
 from quotad.core.budgets import Breach
-from quotad.core.session import Session, Step
-from quotad.daemon import containment
+from quotad.core.session import Session
+from quotad.core.signals import Firing
+from quotad.daemon import signalling
 from quotad.daemon.audit import Audit
 from quotad.daemon.held import Held
-from quotad.daemon.metrics import Metrics
 from quotad.daemon.network import Network
+from quotad.daemon.sandbox import Sandbox
+from quotad.daemon.space import Space
 from quotad.daemon.tasks import spawn
+from quotad.daemon.tripping import Tripping
 from quotad.errors import NotFound, Refused
-from quotad.kernel import systemd
 from quotad.kernel.cgroup import CgroupGone
 from quotad.policy.loading import LoadedPolicy
 from quotad.store.database import Store
@@ -32,17 +34,21 @@ _TOP_WRITE_RATE = 4 << 30
 _LONGEST_SLEEP_WHILE_BUSY = 0.25
 # A sandbox that idles just short of a budget is read less and less often, down to this.
 _LONGEST_BACK_OFF = 0.02
+_CLOCKS = ("wall_time", "gpu_time")
 
 
 class Enforcer:
-    def __init__(self, policy: LoadedPolicy, store: Store, network: Network, audit: Audit, metrics: Metrics) -> None:
+    def __init__(self, policy: LoadedPolicy, store: Store, network: Network, audit: Audit, tripping: Tripping) -> None:
         self.policy = policy
         self.store = store
         self.network = network
         self.audit = audit
         self.held: dict[str, Held] = {}
         self.changing = asyncio.Lock()
-        self._metrics = metrics
+        self.space = Space()
+        self.tripping = tripping
+        self.move = tripping.move
+        tripping.line_of = self._line_of
         self._by_account: dict[int, Held] = {}
         self._cores = os.cpu_count() or 1
         self._loop = asyncio.get_running_loop()
@@ -56,7 +62,7 @@ class Enforcer:
     def evaluate(self, held: Held, *, edited: bool = False, since: float | None = None) -> None:
         """Bring a session's totals up to date, act on them, and set its next wake-up."""
         session = held.session
-        busy = self.measure(held)
+        busy = held.measure()
         # The end of an exception is an edit too: it pauses a session, and destroys nothing.
         if self._expire_overrides(session):
             edited = True
@@ -72,70 +78,39 @@ class Enforcer:
         for warning in session.take_warnings():
             self.audit.record("warning", session, **vars(warning))
         self._arm_kernel(held)
-        self._set_timer(held, busy)
+        self._set_timer(held, busy, self._follow_signals(held, edited, since))
 
-    def move(
-        self,
-        held: Held,
-        given: Input,
-        breach: Breach | None = None,
-        since: float | None = None,
-        **details: str,
-    ) -> None:
-        """A trip, top to bottom; and every other change of a breaker's position."""
-        session, since = held.session, since or time.monotonic()
-        was_tripped = session.trip is not None
-        if not session.move(given, time.time(), breach) and given not in breaker.BY_HAND:
-            return
+    def _follow_signals(self, held: Held, edited: bool, since: float | None) -> float | None:
+        """Returns how soon they must be read again."""
+        session, profile, review = held.session, held.session.effective, signalling.review(held)
+        for firing in session.signals:
+            action = getattr(profile.signals, firing.rule.partition(".")[2]).action
+            breach = Breach(firing.rule, firing.limit, firing.used, firing.describe())
+            if action and not profile.observes:
+                self.move(held, Input.EDIT if edited else Input(f"breach_{action}"), breach, since)
+            elif action and firing in review.started:
+                self.audit.record("would_trip", session, **vars(breach), action=action)
+        for firing in review.ended:
+            self._record_end(held, firing)
+        for firing in review.started:
+            self.tripping.note_signal(held, firing)
+        return review.next_in
 
-        # 1. Cut the network. 2. Pause, isolate or terminate.
-        read_back = containment.contain(held, since)
-        self.measure(held)
-        self.network.tell_edge(held)
+    def end_signals_of(self, held: Held, sandbox: Sandbox) -> None:
+        for firing in [firing for firing in held.session.signals if firing.sandbox == sandbox.id]:
+            held.session.signals.remove(firing)
+            self._record_end(held, firing)
 
-        # 3. Record.
-        if session.trip and not was_tripped:
-            self._metrics.trips.labels(session.trip.rule, session.trip.action).inc()
-            self.audit.record(
-                "tripped", session, **session.trip.model_dump(exclude={"steps", "at", "grace"}), **details
-            )
-        else:
-            self.audit.record(breaker.EVENT_FOR[given], session, **details)
-        held.containing = spawn(self._record_steps(held, spawn(read_back)))
+    def _record_end(self, held: Held, firing: Firing) -> None:
+        self.audit.record("signal_ended", held.session, rule=firing.rule, sandbox=firing.sandbox, used=firing.used)
 
-    async def _record_steps(self, held: Held, read_back: "asyncio.Task[list[Step]]") -> list[Step]:
-        session, trip = held.session, held.session.trip
-        steps = await read_back
-        if trip:
-            trip.steps += steps
-            self._metrics.containment.observe(max((step.seconds for step in steps), default=0))
-        for step in steps:
-            if step.result == "failed":
-                self._metrics.failed_steps.labels(step.step).inc()
-        if steps:
-            self.audit.record("read_back", session, steps=[step.model_dump(exclude_none=True) for step in steps])
-        await self.tell_systemd(held)
-        return steps
-
-    def reimpose(self, held: Held) -> None:
-        """Finish what a daemon that died in the middle of a trip had begun."""
-        held.containing = spawn(self._record_steps(held, spawn(containment.contain(held, time.monotonic()))))
-
-    def measure(self, held: Held) -> bool:
-        """Charge what was used since the last call. True if that includes CPU time."""
-        session, busy = held.session, False
-        for sandbox in held.sandboxes.values():
-            for name, amount in sandbox.take_usage().items():
-                session.charge(name, amount)
-                busy = busy or amount > 0
-        runs = session.posture.hold in {"none", "isolate"}
-        session.count_wall_time(
-            time.monotonic(), runs and any(each.state != "exited" for each in held.sandboxes.values())
-        )
-        if held.account:
-            session.used |= held.account.used()
-            session.stopped_at |= held.account.stopped_at()
-        return busy
+    def _line_of(self, held: Held, rule: str) -> str | None:
+        session = held.session
+        if any(override.rule == rule for override in session.overrides):
+            return "an override"
+        line = self.policy.line_of(session.profile.name, *rule.split("."))
+        in_file = line and "." in rule and session.policy_sha256 == self.policy.sha256
+        return f"{self.policy.document.name}:{line}" if in_file else None
 
     def _arm_kernel(self, held: Held) -> None:
         session, profile = held.session, held.session.effective
@@ -149,14 +124,15 @@ class Enforcer:
                 warnings = {name: mark for name, mark in marks.items() if mark < session.limits[name]}
                 held.account.arm(session.limits, warnings, needs_lease=profile.on_daemon_loss == "cut")
 
-    def _set_timer(self, held: Held, busy: bool) -> None:
+    def _set_timer(self, held: Held, busy: bool, signals_due_in: float | None = None) -> None:
         session = held.session
         waits = [] if (appointment := session.next_appointment()) is None else [appointment - time.time()]
+        waits += [signals_due_in] if signals_due_in else []
         if session.wall_counted_to is not None and session.position is breaker.Position.RUNNING:
             held.idle_wakeups = 0 if busy else held.idle_wakeups + 1
             marks = session.next_marks()
-            # Only the clock advances by itself. The others can stall just short of their marks.
-            if wait := budgets.safe_sleep(marks, session.used, {"wall_time": 1}):
+            # Only the clocks advance by themselves. The others can stall just short of their marks.
+            if wait := budgets.safe_sleep(marks, session.used, {"wall_time": 1, "gpu_time": session.gpus_running or 0}):
                 waits.append(wait)
             if wait := budgets.safe_sleep(
                 marks, session.used, {"cpu_time": self._cores, "disk_written": _TOP_WRITE_RATE}
@@ -188,22 +164,32 @@ class Enforcer:
                 with suppress(CgroupGone):
                     sandbox.prepare(held.session.effective)
                     sandbox.apply_limits(held.session.effective, held.session.posture.hold)
+            for sandbox in list(held.sandboxes.values()):
+                await self.hold_space(held, sandbox)
             self.store.save_session(held.session)
-            if obstacle := held.obstacle():
-                self.move(held, Input.EDIT, Breach(obstacle[0], cause=obstacle[1]))
+            self.pause_if_unenforceable(held)
         await self.network.hold(sessions)
         for held in sessions:
-            await self.tell_systemd(held)
+            await held.tell_systemd(self.network.janitor)
 
-    async def tell_systemd(self, held: Held) -> None:
-        for sandbox in list(held.sandboxes.values()):
-            if sandbox.unit and sandbox.state != "exited" and (assignments := sandbox.news_for_systemd()):
-                await self.network.janitor(systemd.set_properties, sandbox.unit, assignments)
+    async def hold_space(self, held: Held, sandbox: Sandbox) -> bool:
+        """True if the workspace's quota had to be changed."""
+        profile, workspace = held.session.effective, sandbox.record.workspace
+        limit = None if profile.observes else profile.limits.disk_space
+        if limit is None and not (workspace and workspace.project):
+            return False
+        fault, changed = await self.network.janitor(self.space.hold, sandbox.record, limit)
+        sandbox.set_fault("limits.disk_space", fault)
+        return changed
+
+    def pause_if_unenforceable(self, held: Held) -> None:
+        if obstacle := held.obstacle():
+            self.move(held, Input.EDIT, Breach(obstacle[0], cause=obstacle[1]))
 
     def match_policy(self, held: Held) -> bool:
         """Give a session its profile under the current policy. True if that differs from the one it had."""
         session = held.session
-        if session.policy_sha256 == self.policy.sha256 or session.posture.state == "closed":
+        if session.policy_sha256 == self.policy.sha256 or session.posture.state == "closed" or session.is_canary:
             return False
         try:
             profile = self.policy.policy.select(session.labels, session.chosen_profile)
@@ -211,7 +197,7 @@ class Enforcer:
             if held.sandboxes:
                 self.audit.record("profile_kept", session, profile=session.profile.name, cause=str(error))
             return False
-        self.measure(held)
+        held.measure()
         changed, already_over = (
             profile != session.profile,
             not session.effective.observes and session.breaches(),
@@ -227,6 +213,10 @@ class Enforcer:
         async with self.changing:
             self.policy = policy
             await self.reconfigure([held for held in list(self.held.values()) if self.match_policy(held)])
+
+    def sessions(self) -> list[Held]:
+        """Those that have a sandbox, less the drill's."""
+        return [held for held in self.held.values() if not held.session.is_canary]
 
     def find(self, session_id: str) -> Held | None:
         """A session from memory, or else from the store."""
@@ -252,7 +242,7 @@ class Enforcer:
 
     def forget_if_idle(self, held: Held) -> None:
         if held.account and not held.sandboxes:
-            self.measure(held)
+            held.measure()
             del self._by_account[held.account.index], self.held[held.session.id]
             held.account.close()
             held.account = None
@@ -262,8 +252,8 @@ class Enforcer:
         """Save every session that has used more than time, which a restart works out by itself."""
         for held in list(self.held.values()):
             before = held.saved_usage
-            busy = self.measure(held)
-            held.saved_usage = {name: used for name, used in held.session.used.items() if name != "wall_time"}
+            busy = held.measure()
+            held.saved_usage = {name: used for name, used in held.session.used.items() if name not in _CLOCKS}
             if busy:
                 self.evaluate(held)
             if held.saved_usage != before:

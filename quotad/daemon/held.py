@@ -1,12 +1,16 @@
 """A session while the enforcer has it in memory."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from quotad.core.session import Session, Step
 from quotad.daemon.sandbox import Sandbox
+from quotad.daemon.tasks import Worker
+from quotad.kernel import systemd
 from quotad.kernel.meter import Account
 from quotad.kernel.ruleset import Rules
+from quotad.policy.schema import Profile
 
 
 @dataclass(eq=False)
@@ -24,9 +28,29 @@ class Held:
     def rules(self) -> Rules:
         return Rules(self.session.effective.network, self.session.effective.observes)
 
-    def obstacle(self) -> tuple[str, str] | None:
+    def measure(self) -> bool:
+        """Charge what was used since the last call. True if that includes CPU time."""
+        session, busy = self.session, False
+        for sandbox in self.sandboxes.values():
+            for name, amount in sandbox.take_usage().items():
+                session.charge(name, amount)
+                busy = busy or amount > 0
+        runs = session.posture.hold in {"none", "isolate"}
+        gpus = [each.record.gpus for each in self.sandboxes.values() if runs and each.state != "exited"]
+        session.count_wall_time(time.monotonic(), bool(gpus), None if None in gpus else sum(filter(None, gpus)))
+        if self.account:
+            session.used |= self.account.used()
+            session.stopped_at |= self.account.stopped_at()
+        return busy
+
+    async def tell_systemd(self, worker: Worker) -> None:
+        for sandbox in list(self.sandboxes.values()):
+            if sandbox.unit and sandbox.state != "exited" and (assignments := sandbox.news_for_systemd()):
+                await worker(systemd.set_properties, sandbox.unit, assignments)
+
+    def obstacle(self, profile: Profile | None = None) -> tuple[str, str] | None:
         """A rule that the profile demands and some sandbox cannot be held to, with the cause."""
-        profile = self.session.effective
+        profile = profile or self.session.effective
         for sandbox in () if profile.observes else self.sandboxes.values():
             for found in sandbox.obstacles(profile).items():
                 return found

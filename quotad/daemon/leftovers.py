@@ -1,5 +1,6 @@
 """Finding what a daemon left in the kernel, and removing it."""
 
+import asyncio
 import fcntl
 import json
 import os
@@ -12,19 +13,21 @@ from socket import if_nameindex
 
 from quotad.daemon.sandbox import boot_id
 from quotad.daemon.settings import Settings
+from quotad.daemon.space import Space
 from quotad.errors import Refused
 from quotad.kernel import conntrack, links, meter, mounts, pool, systemd
-from quotad.kernel.cgroup import Cgroup, CgroupGone, remove_tree
+from quotad.kernel.cgroup import Cgroup, CgroupGone, kill_and_remove
 from quotad.kernel.firewall import table_name
 from quotad.kernel.links import Link
 from quotad.kernel.nftables import Nftables
 from quotad.kernel.pins import Pins
 from quotad.policy.addresses import Address
-from quotad.store import history
+from quotad.runtimes import monitors
+from quotad.runtimes.vmm import VmmFailure
 from quotad.store.database import Store
 from quotad.store.sandbox_record import SandboxRecord
 
-_DEATH_SECONDS = 10
+_VMM_SECONDS = 5
 
 
 def lock_state(state_dir: Path) -> int:
@@ -69,12 +72,7 @@ def surviving_links(record: SandboxRecord) -> list[Link]:
 
 def destroy(path: Path, own_links: Iterable[Link]) -> None:
     """Kill and remove a cgroup that quotad made, with its links."""
-    with suppress(FileNotFoundError):
-        (path / "cgroup.kill").write_text("1")
-        deadline = time.monotonic() + _DEATH_SECONDS
-        while "populated 1" in (path / "cgroup.events").read_text() and time.monotonic() < deadline:
-            time.sleep(0.002)
-        remove_tree(path)
+    kill_and_remove(path)
     for link in own_links:
         pool.delete_link(link.ifindex)
 
@@ -89,6 +87,9 @@ def _let_go(record: SandboxRecord, root: Path) -> None:
             if knobs and (unit := systemd.owning_unit(root, record.cgroup)):
                 systemd.set_properties(unit, systemd.properties(record.ceilings, knobs))
         cgroup.close()
+        if record.monitor and record.monitor.asked_to_pause:
+            with suppress(VmmFailure):
+                asyncio.run(monitors.ask(record.monitor, lambda vmm: vmm.set_running(True), _VMM_SECONDS))
 
 
 def uninstall(settings: Settings, store: Store) -> None:
@@ -101,14 +102,13 @@ def uninstall(settings: Settings, store: Store) -> None:
             conntrack.forget_flows(address for link in record.links for address in link.addresses)
         else:
             _let_go(record, root)
+        Space().release(record)
         record.released_at = time.time()
         session = store.session(record.session)
         assert session
         session.wall_counted_to = None
         store.save_sandbox(session, record)
-        history.add_event(
-            store, {"at": time.time(), "kind": "uninstalled", "session": session.id, "sandbox": record.id}
-        )
+        store.add_event({"at": time.time(), "kind": "uninstalled", "session": session.id, "sandbox": record.id})
     for ifindex, _ in if_nameindex():
         meter.remove_filters(ifindex, settings.instance)
     Nftables().delete_table(table_name(settings.instance))

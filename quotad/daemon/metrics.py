@@ -1,15 +1,17 @@
 """Prometheus metrics. No label takes a session's id or labels, so the number of series is fixed."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.events = Counter("quotad_events", "Audit events.", ["kind"], registry=registry)
         self.trips = Counter("quotad_trips", "Trips of the breaker.", ["rule", "action"], registry=registry)
         self.denials = Counter("quotad_denials", "Refused flows and look-ups.", ["rule"], registry=registry)
+        self.signals = Counter("quotad_signals", "Signals that started.", ["rule"], registry=registry)
         self.failed_steps = Counter(
             "quotad_failed_steps", "Steps of containment that did not read back.", ["step"], registry=registry
         )
@@ -23,4 +25,22 @@ class Metrics:
         self.sandboxes = Gauge("quotad_sandboxes", "Sandboxes held.", registry=registry)
         self.policy_valid = Gauge("quotad_policy_valid", "0 while the policy file is rejected.", registry=registry)
         self.edge_up = Gauge("quotad_edge_up", "1 while the edge is connected.", registry=registry)
+        self.observing_since = Gauge(
+            "quotad_profile_observing_since_timestamp_seconds",
+            "When a profile that only observes began to.",
+            ["profile"],
+            registry=registry,
+        )
+        self.outbox = Gauge(
+            "quotad_outbox_messages", "Alerts and revocations that are waiting.", ["kind", "to"], registry=registry
+        )
+        self.outbox_age = Gauge(
+            "quotad_outbox_oldest_seconds", "How long the oldest has waited.", ["kind", "to"], registry=registry
+        )
+        self.drill_due = Gauge(
+            "quotad_drill_due_timestamp_seconds", "When a drill should next have passed; 0 if off.", registry=registry
+        )
+        self.drill_guards = Gauge(
+            "quotad_drill_guard", "1 for each guard's result in the last drill.", ["guard", "result"], registry=registry
+        )
         self.store_writable = Gauge("quotad_store_writable", "0 while writes to the store fail.", registry=registry)

@@ -10,6 +10,7 @@ from quotad.daemon.sandbox import Sandbox
 from quotad.daemon.tasks import Worker
 from quotad.errors import Refused, Unenforceable
 from quotad.kernel import pool
+from quotad.kernel.activity import Activity
 from quotad.kernel.firewall import Firewall, Guard
 from quotad.kernel.layout import ADDRESSES_PER_LINK
 from quotad.kernel.links import Link
@@ -19,7 +20,7 @@ from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
 
-_LinkEntry = tuple[Link, Account, int]
+_LinkEntry = tuple[Link, Account, Activity, int]
 
 
 def link_bandwidth(profile: Profile, sandbox: Sandbox) -> int:
@@ -37,6 +38,8 @@ class Network:
         """The only thread that touches the firewall."""
         self.janitor = Worker("janitor")
         """For what takes tens of milliseconds, and should not hold up an attach."""
+        self.sandboxes: dict[str, Held] = {}
+        """The session of each sandbox, by the sandbox's id."""
         self.by_address: dict[Address, Sandbox] = {}
         self.by_ifindex: dict[int, Sandbox] = {}
         self.firewall_damaged = False
@@ -95,13 +98,15 @@ class Network:
             self.tell_edge(held)
             for sandbox in [only] if only else held.sandboxes.values():
                 guards[sandbox.id] = Guard(sandbox.record.links, held.rules)
+                assert sandbox.activity
                 for link in sandbox.record.links:
-                    entries.append((link, held.account, link_bandwidth(held.session.effective, sandbox)))
+                    bandwidth = link_bandwidth(held.session.effective, sandbox)
+                    entries.append((link, held.account, sandbox.activity, bandwidth))
         return guards, entries
 
     def _hold_links(self, entries: Iterable[_LinkEntry]) -> None:
-        for link, account, bandwidth in entries:
-            self.meter.hold_link(link, account, bandwidth)
+        for entry in entries:
+            self.meter.hold_link(*entry)
 
     async def hold(self, sessions: Iterable[Held], only: Sandbox | None = None) -> None:
         """Put the sessions' network policies in force, on all their sandboxes or on one."""
@@ -109,7 +114,7 @@ class Network:
 
         def apply() -> None:
             # Until the last of these is done the link is closed, not open.
-            for link, _, _ in entries if only else ():
+            for link, *_ in entries if only else ():
                 self.meter.attach_filters(link.ifindex)
             self.firewall.update(guards)
             self._hold_links(entries)
@@ -124,12 +129,12 @@ class Network:
         def apply() -> None:
             self._hold_links(entries)
             self.firewall.rebuild(guards, edge)
-            for link, _, _ in entries:
+            for link, *_ in entries:
                 # A link that has just been deleted needs no filter; `status` shows any other failure.
                 with suppress(OSError):
                     if not self.meter.has_filters(link.ifindex):
                         self.meter.attach_filters(link.ifindex)
-            self.meter.sweep({link.ifindex for link, _, _ in entries})
+            self.meter.sweep({link.ifindex for link, *_ in entries})
 
         await self.worker(apply)
 
@@ -143,6 +148,12 @@ class Network:
         # If the table is damaged, its repair has the new endpoints.
         with suppress(NftablesError):
             await self.worker(self.firewall.set_edge, endpoints)
+
+    async def look_for_bypass(self, sandbox: Sandbox) -> None:
+        def look(links: Sequence[Link]) -> str | None:
+            return next(filter(None, map(self.meter.bypass, links)), None)
+
+        sandbox.set_fault("network", await self.worker(look, sandbox.record.links))
 
     async def read_back(self, sandbox: Sandbox) -> tuple[str | None, list[int | None]]:
         """Why the network is not held, if it is not; and the bandwidth that the kernel has for each link."""

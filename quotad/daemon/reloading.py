@@ -1,6 +1,8 @@
 """Following the policy file, and keeping the last good policy when the file goes bad."""
 
 import asyncio
+import json
+import time
 from pathlib import Path
 
 from quotad.daemon.audit import Audit
@@ -18,6 +20,7 @@ class PolicyFile:
     def __init__(self, path: Path, store: Store, audit: Audit) -> None:
         self.path = path.absolute()
         self.error: str | None = None
+        self.observing_since: dict[str, float] = json.loads(store.meta("observing_since") or "{}")
         self._store = store
         self._audit = audit
         self._loaded = self._seen = self._signature()
@@ -32,8 +35,15 @@ class PolicyFile:
     def _accept(self, policy: LoadedPolicy) -> LoadedPolicy:
         self.error = None
         self._store.set_meta("policy", policy.content)
+        self._note_observing(policy)
         self._audit.record("policy_loaded", policy_sha256=policy.sha256, path=str(self.path))
         return policy
+
+    def _note_observing(self, policy: LoadedPolicy) -> None:
+        """Kept in the store, so that a restart does not hide a profile that was left observing."""
+        observing = [profile.name for profile in policy.policy.profiles if profile.observes]
+        self.observing_since = {name: self.observing_since.get(name, time.time()) for name in observing}
+        self._store.set_meta("observing_since", json.dumps(self.observing_since).encode())
 
     def _reject(self, error: BadInput, in_force: LoadedPolicy) -> LoadedPolicy:
         self.error = str(error)

@@ -1,13 +1,17 @@
 """A held sandbox's cgroup: what it can enforce, what it has used, and making it match its session."""
 
 import asyncio
+import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from quotad.core.breaker import Hold
+from quotad.core.signals import Window
 from quotad.kernel import disks, limits, systemd
+from quotad.kernel.activity import PROBED, Activities, Activity
 from quotad.kernel.cgroup import Cgroup, CgroupGone, enable_controllers, offered_controllers
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
@@ -19,6 +23,8 @@ SandboxState = Literal["running", "paused", "exited"]
 # By rule: the file and the counter that show it being hit.
 _HIT_COUNTERS = {"limits.memory": ("memory.events", "oom_kill"), "limits.pids": ("pids.events", "max")}
 _GUEST_PIDS = "the guest's processes are invisible to the node, and a limit on the runtime's threads would crash it"
+_GUEST_UNSEEN = "what happens inside gVisor or a VM is invisible to the node"
+_NO_PROBE = "this kernel refused the probe; process_burst needs raw tracepoints, and file_burst BTF and fentry"
 
 
 def boot_id() -> str:
@@ -33,7 +39,17 @@ class Sandbox:
         self.unit = systemd.owning_unit(root, record.cgroup)
         self.releasing: asyncio.Task[None] | None = None
         self.resolved_names: dict[Address, str] = {}
-        """Only in observe mode: the name by which it found an address."""
+        """The name by which it last found each address."""
+        self.turn = asyncio.Lock()
+        self.holds_under_way = 0
+        self.activity: Activity | None = None
+        self.unseen_signals: dict[str, str] = {}
+        """With the cause of each."""
+        self.windows: dict[str, Window] = {}
+        self.denied = 0
+        self.cores: float = os.cpu_count() or 1
+        """How many it is allowed."""
+        self._faults: dict[str, str] = {}
         self._root = root
         self._controllers = offered_controllers(record.cgroup)
         self._disks = disks.disks()
@@ -50,19 +66,39 @@ class Sandbox:
             events = self.cgroup.counters("cgroup.events")
         except CgroupGone:
             return "exited"
-        return "exited" if not events["populated"] else "paused" if events["frozen"] else "running"
+        paused = events["frozen"] or (self.record.monitor and self.record.monitor.confirmed_paused)
+        return "exited" if not events["populated"] else "paused" if paused else "running"
+
+    @property
+    def is_frozen(self) -> bool:
+        """Or on its way to being."""
+        with suppress(CgroupGone):
+            return self.cgroup.read("cgroup.freeze").strip() == "1"
+        return False
+
+    def count_activity(self, activities: Activities, account: int) -> None:
+        self.activity = activities.open(self.id, self.record.cgroup_id, account)
+        self.unseen_signals = dict.fromkeys(activities.refused_probes, _NO_PROBE)
+        self.unseen_signals |= dict.fromkeys(PROBED if self.record.runtime != "process" else (), _GUEST_UNSEEN)
+
+    def set_fault(self, rule: str, cause: str | None) -> None:
+        """Note an obstacle that only a worker can look for, or that it has gone."""
+        self._faults.pop(rule, None)
+        self._faults |= {rule: cause} if cause else {}
 
     def _demands(self, profile: Profile) -> Iterator[tuple[str, tuple[str, ...]]]:
         """Each rule of the profile that needs controllers, with those."""
         for rule, controllers in limits.CONTROLLERS_FOR.items():
             section, _, key = rule.partition(".")
-            if getattr(getattr(profile, section), key) is not None and not self._exempt(rule):
+            if getattr(getattr(profile, section), key) is not None and not self.is_exempt(rule):
                 yield rule, controllers
-        if profile.breaker.action == "isolate":
+        if "isolate" in (profile.breaker.action, *(each.action for each in profile.signals.enabled().values())):
             yield "breaker.action", ("cpu",)
 
-    def _exempt(self, rule: str) -> bool:
-        return rule == "limits.pids" and self.record.runtime != "process"
+    def is_exempt(self, rule: str) -> bool:
+        """Whether the rule cannot apply to this sandbox, which is no reason to refuse it."""
+        unseen = rule.removeprefix("signals.") in self.unseen_signals
+        return unseen or (rule == "limits.pids" and self.record.runtime != "process")
 
     def prepare(self, profile: Profile) -> None:
         """Get the controllers that the profile needs, if the node has them."""
@@ -73,7 +109,9 @@ class Sandbox:
 
     def obstacles(self, profile: Profile) -> dict[str, str]:
         """By rule, why it cannot be enforced here, and the fix."""
-        found = {}
+        found = {rule: cause for rule, cause in self._faults.items() if rule == "network" or profile.limits.disk_space}
+        if profile.budgets.gpu_time and self.record.gpus is None:
+            found["budgets.gpu_time"] = "the node cannot see which GPUs the guest has; give their number with --gpus"
         for rule, controllers in self._demands(profile):
             for name in set(controllers) - self._controllers:
                 found[rule] = (
@@ -83,6 +121,11 @@ class Sandbox:
                     f"systemd.unified_cgroup_hierarchy=1, or remove {rule} from the profile"
                 )
         memory = profile.limits.memory
+        if memory and (monitor := self.record.monitor) and memory < monitor.memory_needed:
+            needed = describe("memory", monitor.memory_needed)
+            found["limits.memory"] = (
+                f"the guest and {monitor.kind} need {needed}, so the limit would kill them; raise it"
+            )
         if memory and "limits.memory" not in found and not profile.observes:
             with suppress(CgroupGone):
                 lowers = memory < limits.read_knob(self.cgroup, "memory.max")
@@ -103,7 +146,7 @@ class Sandbox:
             if f"limits.{key}" in blocked:
                 # Keep the last limit that could be set.
                 wanted |= {knob: last for knob, last in self.record.ceilings.ours.items() if knob in knobs}
-            elif not self._exempt(f"limits.{key}"):
+            elif not self.is_exempt(f"limits.{key}"):
                 wanted |= knobs
         return wanted
 
@@ -112,7 +155,10 @@ class Sandbox:
         self._disks = disks.disks()
         wanted = self._wanted_knobs(profile, hold)
         self._knobs_touched.update(wanted)
-        return self.record.ceilings.apply(self.cgroup, wanted)
+        loosened = self.record.ceilings.apply(self.cgroup, wanted)
+        if hold == "none":
+            self.cores = min(profile.limits.cpu or math.inf, limits.cores_allowed(self.cgroup))
+        return loosened
 
     def disks_have_changed(self) -> bool:
         return self._disks != disks.disks()
@@ -150,7 +196,7 @@ class Sandbox:
 
     def limit_fault(self, profile: Profile, key: str, value: float) -> str | None:
         """Why the cgroup does not hold a limit, if it does not."""
-        if self._exempt(f"limits.{key}"):
+        if self.is_exempt(f"limits.{key}"):
             return _GUEST_PIDS
         for knob, most in () if profile.observes else limits.knobs_for(key, value, self.cgroup).items():
             if limits.read_knob(self.cgroup, knob) > most:

@@ -8,9 +8,10 @@ import os
 import resource
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
-from collections.abc import Callable
+import time
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -18,18 +19,27 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from quotad.daemon import leftovers, reloading
+from quotad.core.incidents import Incident
+from quotad.daemon import adoption, leftovers, reloading
 from quotad.daemon.api import AdminApi, bind_admin_socket
 from quotad.daemon.audit import Audit
 from quotad.daemon.custody import Custody
+from quotad.daemon.denials import Denials
+from quotad.daemon.drilling import Drills
 from quotad.daemon.edge_link import EdgeLink
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.health import Health
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.network import Network
+from quotad.daemon.oncall_api import OnCallApi
+from quotad.daemon.paging import Pager
+from quotad.daemon.reporting import Reporter
+from quotad.daemon.revoking import Revoker
 from quotad.daemon.settings import Settings
 from quotad.daemon.tasks import every, spawn
+from quotad.daemon.tripping import Tripping
 from quotad.daemon.watch import Watch
+from quotad.daemon.witness import Witness
 from quotad.edge import protocol
 from quotad.errors import Refused
 from quotad.kernel import pool
@@ -37,12 +47,15 @@ from quotad.kernel.firewall import Firewall
 from quotad.kernel.meter import Meter
 from quotad.kernel.pins import Pins
 from quotad.kernel.ruleset import EdgeEndpoint
+from quotad.outbound.http import close_connections
 from quotad.policy.addresses import Address, metadata_addresses
 from quotad.policy.loading import LoadedPolicy
+from quotad.store import retention
 from quotad.store.database import Store
 
 _SAVE_SECONDS = 4
 _EDGE_START_SECONDS = 60
+_GUEST_CHECK_SECONDS = 0.5
 
 
 def prepare_process(settings: Settings) -> None:
@@ -71,11 +84,14 @@ class Daemon:
         self.settings = settings
         self.store = Store(settings.state_dir)
         self.metrics = Metrics()
-        self.audit = Audit(self.store, self.metrics)
+        self._pager = Pager(settings.receivers, settings.node_name, self.store)
+        self.audit = Audit(self.store, self.metrics, Reporter(self._pager, self.store, settings.node_name))
+        self._pager.on_rejection = self._record_rejection
+        self._store_failed = False
         self._edge_process: subprocess.Popen[bytes] | None = None
         self._stopping = False
 
-    async def start(self, policy: LoadedPolicy, policy_error: Callable[[], str | None] = lambda: None) -> None:
+    async def start(self, policy: LoadedPolicy, file: reloading.PolicyFile | None = None) -> None:
         settings = self.settings
         listener = bind_admin_socket(settings.socket, settings.admin_group)
         # The edge starts up while the programs compile.
@@ -86,11 +102,16 @@ class Daemon:
         metadata = metadata_addresses(settings.extra_metadata_addresses)
         firewall = Firewall(settings.instance, metadata, settings.pool, settings.edge_uid)
         network = Network(meter, firewall, EdgeLink(settings, await self._claim_edge_addresses()))
-        self.enforcer = Enforcer(policy, self.store, network, self.audit, self.metrics)
-        self.custody = Custody(self.enforcer, settings, self.metrics)
+        denials = Denials(network, self.store, metadata, self.metrics)
+        witness = Witness(network, denials, self.store)
+        revoker = Revoker(settings, self.store, self.audit, self.audit.reporter)
+        tripping = Tripping(network, self.audit, self.metrics, witness, revoker, self._pager)
+        self.enforcer = Enforcer(policy, self.store, network, self.audit, tripping)
+        denials.evaluate = self.enforcer.evaluate
+        self.custody = Custody(self.enforcer, settings, denials)
         self._watch = Watch(self.enforcer, self.custody)
 
-        await self.custody.adopt([] if settings.start_edge else self._last_edge_endpoints())
+        await adoption.adopt(self.enforcer, self.custody, [] if settings.start_edge else self._last_edge_endpoints())
         pins.remove_outdated()
         await self._renew_lease()
         self._watch.listen()
@@ -98,11 +119,19 @@ class Daemon:
         spawn(every(min(settings.lease / 4, _SAVE_SECONDS), self._renew_lease))
         spawn(every(_SAVE_SECONDS, self._housekeep))
 
-        health = Health(self.enforcer, self.metrics, policy_error)
+        spawn(every(_SAVE_SECONDS, self._watch.check_quotas))
+        spawn(every(_GUEST_CHECK_SECONDS, self._watch.check_guests))
+        spawn(every(min(settings.retention, 60), self._prune))
+
+        health = Health(self.enforcer, self.metrics, file)
         if settings.metrics_listen:
             await health.listen(*settings.metrics_listen)
         listener.listen(1024)
-        spawn(AdminApi(self.enforcer, self.custody, health).serve(listener))
+        self._drills = Drills(settings, self.enforcer, self.custody, self.metrics)
+        api = AdminApi(self.enforcer, self.custody, health)
+        api.app.add_routes(OnCallApi(self.enforcer, self.custody, self._drills, api).routes())
+        spawn(api.serve(listener))
+        spawn(self._drills.keep_schedule())
         self.audit.record("started", adopted=len(self.custody.sandboxes), policy_sha256=policy.sha256)
         # What exists by now lives for ever, and a collection that walked it would delay a trip.
         gc.freeze()
@@ -167,7 +196,19 @@ class Daemon:
         self._watch.sweep()
         self.enforcer.save_totals()
         await self.custody.denials.collect()
-        await asyncio.to_thread(self.store.checkpoint)
+        self._pager.settle_what_has_passed()
+        if self._store_failed != (failing := self.store.failure is not None):
+            self._store_failed = failing
+            self.audit.record("store_failing" if failing else "store_recovered", cause=self.store.failure)
+        with suppress(sqlite3.OperationalError):
+            await asyncio.to_thread(self.store.checkpoint)
+
+    async def _prune(self) -> None:
+        while retention.prune(self.store, time.time() - self.settings.retention):
+            await asyncio.sleep(0.02)
+
+    def _record_rejection(self, receiver: str, incident: Incident, cause: str) -> None:
+        self.audit.record("alert_rejected", receiver=receiver, alert=incident.alert.headline, cause=cause)
 
     def stop(self) -> None:
         """Every guard stays in force."""
@@ -194,7 +235,7 @@ async def _serve(settings: Settings, policy_path: Path) -> None:
     daemon, stop = Daemon(settings), stop_signal()
     file = reloading.PolicyFile(policy_path, daemon.store, daemon.audit)
     try:
-        await daemon.start(file.first_load(), lambda: file.error)
+        await daemon.start(file.first_load(), file)
         spawn(every(reloading.POLL_SECONDS, lambda: file.poll(daemon.enforcer)))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(file.reload(daemon.enforcer)))
         _tell_systemd_ready()
@@ -205,6 +246,7 @@ async def _serve(settings: Settings, policy_path: Path) -> None:
         await daemon.custody.denials.collect()
         daemon.audit.record("stopped")
         daemon.enforcer.save_totals()
+    await close_connections()
     for path in (settings.socket, Path(protocol.socket_path(str(settings.socket)))):
         path.unlink(missing_ok=True)
 

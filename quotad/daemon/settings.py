@@ -2,22 +2,27 @@
 
 import hashlib
 import os
+import socket
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, ValidationError
-from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from quotad import paths
+from quotad.alerts import AnyReceiver
+from quotad.credentials import AnyIssuer
 from quotad.errors import BadInput
 from quotad.kernel.layout import MAX_ACCOUNTS
 from quotad.kernel.pool import Pool
+from quotad.outbound.secrets import Secret
 from quotad.policy.addresses import Network
 from quotad.policy.base import AnyCase, Duration
 from quotad.policy.document import Document, explain_error, parse_document, read_bounded
 from quotad.policy.network import parse_ports, split_host_port
+from quotad.policy.schema import Identifier
 
 _DEFAULT_FILE = Path("/etc/quotad/settings.yaml")
 
@@ -26,8 +31,12 @@ def _split_commas(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _unless_off(value: object) -> object:
+    return None if str(value).strip().lower() == "off" else value
+
+
 def _parse_listen(value: Any) -> tuple[str, int] | None:
-    if value is None or str(value).strip().lower() == "off":
+    if _unless_off(value) is None:
         return None
     host, port = split_host_port(str(value))
     if not host or port is None:
@@ -51,7 +60,9 @@ Addresses = Annotated[list[IPvAnyAddress], NoDecode, BeforeValidator(_split_comm
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="QUOTAD_", env_ignore_empty=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(
+        env_prefix="QUOTAD_", env_nested_delimiter="__", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     state_dir: Annotated[Path, AfterValidator(Path.resolve)] = Path("/var/lib/quotad")
     admin_group: str | None = None
@@ -68,6 +79,14 @@ class Settings(BaseSettings):
     resolvers: Addresses = []
     edge_uid: Annotated[int, Field(gt=0, lt=2**32 - 1)] = 60901
     start_edge: bool = True
+    node_name: Annotated[Identifier, Field(default_factory=socket.gethostname)]
+    retention: Duration = Field("90d", validate_default=True)
+    receivers: dict[Identifier, AnyReceiver] = {}
+    issuers: dict[Identifier, AnyIssuer] = {}
+    revocation_deadline: Duration = Field("1m", validate_default=True)
+    token_key: Annotated[Secret | None, NoDecode] = None
+    drill_every: Annotated[Duration | None, BeforeValidator(_unless_off)] = Field("1h", validate_default=True)
+    drill_folder: Path | None = None
 
     @classmethod
     def settings_customise_sources(
@@ -105,6 +124,8 @@ def load_settings() -> Settings:
         raise BadInput(f"{path}:1: expected `setting: value` pairs")
     try:
         return Settings(**document.data, _secrets_dir=os.environ.get("QUOTAD_SECRETS_DIR"))
+    except SettingsError as error:
+        raise BadInput(f"{error}; give it as JSON, or one key at a time as in QUOTAD_ISSUERS__VAULT__TOKEN") from None
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         if key in document.data and f"QUOTAD_{key.upper()}" not in os.environ:

@@ -24,15 +24,17 @@ from quotad.store.database import Store
 
 # A folder younger than this may belong to a daemon that has not locked it yet.
 _ABANDONED_AFTER = 2
+_TERMINATE = {"action": "terminate"}
 
 
 def _always_terminating(loaded: LoadedPolicy) -> LoadedPolicy:
     """Nobody can resume a session whose daemon is private."""
-    profiles = tuple(
-        profile.model_copy(update={"breaker": profile.breaker.model_copy(update={"action": "terminate"})})
-        for profile in loaded.policy.profiles
-    )
-    return dataclasses.replace(loaded, policy=loaded.policy.model_copy(update={"profiles": profiles}))
+    profiles = []
+    for profile in loaded.policy.profiles:
+        acting = {name: each.model_copy(update=_TERMINATE) for name, each in profile.signals if each.action}
+        sections = {"breaker": profile.breaker.model_copy(update=_TERMINATE)}
+        profiles.append(profile.model_copy(update={**sections, "signals": profile.signals.model_copy(update=acting)}))
+    return dataclasses.replace(loaded, policy=loaded.policy.model_copy(update={"profiles": tuple(profiles)}))
 
 
 def _remove(settings: Settings) -> None:
@@ -68,7 +70,8 @@ def main(policy_name: str) -> None:
     try:
         content = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
         policy = _always_terminating(parse_policy(content, policy_name))
-        settings = load_settings()
+        # Whoever ran the command sees how it ended, and no state is left from which to resolve an alert.
+        settings = load_settings().model_copy(update={"receivers": {}, "issuers": {}, "drill_every": None})
         prepare_process(settings)
         leftovers.lock_state(settings.state_dir)
         try:

@@ -21,10 +21,15 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
     if sandbox.releasing or not held.account:
         return
     profile = held.session.effective
-    faults: dict[str, str | None] = {**sandbox.obstacles(profile), "network": network_fault}
+    faults: dict[str, str | None] = {**sandbox.obstacles(profile)}
+    faults["network"] = network_fault = network_fault or faults.get("network")
+    faults |= {f"signals.{name}": cause for name, cause in sandbox.unseen_signals.items()}
     values: dict[str, float | None] = {"network": None, "breaker.action": None}
     values |= {f"limits.{key}": value for key, value in limits.values_of(profile.limits).items()}
     values |= {f"budgets.{name}": limit for name, limit in held.session.limits.items()}
+    signals = {f"signals.{name}": signal for name, signal in profile.signals.enabled().items()}
+    values |= {rule: signal.above for rule, signal in signals.items()}
+    only_alerting = {rule for rule, signal in signals.items() if not signal.action}
 
     if any(rate != link_bandwidth(profile, sandbox) for rate in rates):
         faults["limits.bandwidth"] = "the kernel has another rate"
@@ -38,9 +43,10 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
     with suppress(CgroupGone):
         for key, value in limits.values_of(profile.limits).items():
             faults[f"limits.{key}"] = faults.get(f"limits.{key}") or sandbox.limit_fault(profile, key, value)
+        observed = values.keys() if profile.observes else only_alerting
         sandbox.record.controls = {
             rule: Control(
-                state="unavailable" if faults.get(rule) else "observed" if profile.observes else "enforced",
+                state="unavailable" if faults.get(rule) else "observed" if rule in observed else "enforced",
                 limit=value,
                 cause=faults.get(rule),
             )
@@ -62,6 +68,7 @@ def summary(session: Session) -> dict[str, Any]:
         "budgets": session.limits,
         "overrides": [override.model_dump() for override in session.overrides],
         "trip": session.trip and session.trip.model_dump(exclude={"grace"}) | {"terminate_at": session.grace_ends_at()},
+        "signals": [firing.model_dump() for firing in session.signals],
     }
 
 
@@ -79,6 +86,8 @@ def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:
         "addresses": [str(address) for link in record.links for address in link.addresses],
         "controls": {rule: control.model_dump(exclude_none=True) for rule, control in record.controls.items()},
         "limit_hits": record.limit_hits,
+        "vmm": record.monitor and record.monitor.kind,
+        "gpus": record.gpus,
     }
 
 
@@ -87,12 +96,20 @@ def snapshot(enforcer: Enforcer, held: Held) -> dict[str, Any]:
     enforcer.store.commit()
     released = [_describe(record, "exited") for record in enforcer.store.released_sandboxes(held.session.id)]
     live = [_describe(sandbox.record, sandbox.state) for sandbox in held.sandboxes.values()]
-    return summary(held.session) | {"sandboxes": released + live}
+    credentials = [credential.shown() for credential in enforcer.store.credentials(held.session.id)]
+    return summary(held.session) | {"sandboxes": released + live, "credentials": credentials}
+
+
+async def inspect(enforcer: Enforcer, held: Held) -> None:
+    """Read a session's controls back, and pause it if one can no longer be held."""
+    for sandbox in list(held.sandboxes.values()):
+        await enforcer.network.look_for_bypass(sandbox)
+        await read_controls(held, sandbox, enforcer.network)
+    if held.sandboxes:
+        enforcer.pause_if_unenforceable(held)
+        enforcer.evaluate(held)
 
 
 async def full_status(enforcer: Enforcer, held: Held) -> dict[str, Any]:
-    for sandbox in list(held.sandboxes.values()):
-        await read_controls(held, sandbox, enforcer.network)
-    if held.sandboxes:
-        enforcer.evaluate(held)
+    await inspect(enforcer, held)
     return snapshot(enforcer, held)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import structlog
 
@@ -38,6 +38,24 @@ async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
 
 async def _call(work: Callable[[], Awaitable[object]]) -> None:
     await work()
+
+
+class Shared(Generic[Result]):
+    """Work of which one run serves everyone who asked before it began."""
+
+    def __init__(self, work: Callable[[], Awaitable[Result]]) -> None:
+        self._work = work
+        self._turn = asyncio.Lock()
+        self._next: asyncio.Task[Result] | None = None
+
+    async def _run(self) -> Result:
+        async with self._turn:
+            self._next = None
+            return await self._work()
+
+    async def __call__(self) -> Result:
+        self._next = self._next or spawn(self._run())
+        return await asyncio.shield(self._next)
 
 
 class Worker:

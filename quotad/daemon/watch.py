@@ -14,10 +14,14 @@ from quotad.daemon.tasks import spawn
 from quotad.kernel import links
 from quotad.kernel.cgroup import CgroupGone
 from quotad.kernel.notices import LinkNotices, Overflow
+from quotad.runtimes import monitors
+from quotad.runtimes.vmm import VmmFailure
+from quotad.store.sandbox_record import Monitor
 
 # A runtime removes a cgroup soon after it empties, and the kernel does not say when.
 _REMOVAL_CHECKS = (0.05, 0.25, 1.0)
 _REPAIR_RETRY_SECONDS = 1.0
+_GUEST_WATCHED_FOR = 0.5
 
 
 class Watch:
@@ -68,8 +72,11 @@ class Watch:
         with suppress(CgroupGone):
             sandbox.prepare(session.effective)
             repaired = sandbox.apply_limits(session.effective, hold)
-            thawed = hold == "pause" and sandbox.cgroup.read("cgroup.freeze").strip() == "0"
-            if thawed or (hold == "terminate" and sandbox.state != "exited"):
+            settled, monitor = not sandbox.holds_under_way, sandbox.record.monitor
+            thawed = (
+                settled and hold == "pause" and not sandbox.is_frozen and not (monitor and monitor.confirmed_paused)
+            )
+            if thawed or (settled and hold == "terminate" and sandbox.state != "exited"):
                 containment.impose(sandbox, session.effective, hold)
             if repaired or thawed:
                 what = sorted(repaired) + ["cgroup.freeze"] * thawed
@@ -94,6 +101,44 @@ class Watch:
         for sandbox in list(self._custody.sandboxes.values()):
             if sandbox.id in self._watch_of and (not sandbox.cgroup.exists or sandbox.disks_have_changed()):
                 self.check_cgroup(sandbox)
+
+    async def check_guests(self) -> None:
+        """A guest that its VMM paused is not frozen, and anyone with the VMM's socket can start it again."""
+        sandboxes = self._custody.sandboxes.values()
+        await asyncio.gather(
+            *(self._check_guest(each, each.record.monitor) for each in sandboxes if each.record.monitor)
+        )
+
+    async def _check_guest(self, sandbox: Sandbox, monitor: Monitor) -> None:
+        if not monitor.confirmed_paused or sandbox.turn.locked() or sandbox.state == "exited" or sandbox.is_frozen:
+            return
+        held, runs = self._custody.session_of(sandbox), False
+        with suppress(CgroupGone):
+            before = sandbox.cgroup.cpu_seconds()
+            # Silence proves nothing, as someone else may have the socket, and nor does its word.
+            with suppress(VmmFailure):
+                async with sandbox.turn:
+                    runs = await monitors.ask(monitor, lambda vmm: vmm.is_running(), containment.VMM_DEADLINE)
+            await asyncio.sleep(0 if runs else _GUEST_WATCHED_FOR)
+            runs = runs or sandbox.cgroup.cpu_seconds() - before > _GUEST_WATCHED_FOR / 4
+            if runs and held.session.posture.hold == "pause" and not sandbox.holds_under_way:
+                monitor.confirmed_paused = False
+                containment.impose(sandbox, held.session.effective, "pause")
+                self._enforcer.audit.record("repaired", held.session, sandbox=sandbox.id, what="the guest's pause")
+
+    async def check_quotas(self) -> None:
+        for sandbox in list(self._custody.sandboxes.values()):
+            if sandbox.record.workspace and sandbox.state != "exited" and sandbox.id in self._watch_of:
+                async with self._enforcer.changing:
+                    await self._check_quota(sandbox)
+
+    async def _check_quota(self, sandbox: Sandbox) -> None:
+        if not sandbox.releasing:
+            held = self._custody.session_of(sandbox)
+            if await self._enforcer.hold_space(held, sandbox):
+                self._enforcer.audit.record("repaired", held.session, sandbox=sandbox.id, what="the project quota")
+            if sandbox.state != "exited":
+                self._enforcer.pause_if_unenforceable(held)
 
     def _rules_changed(self) -> None:
         if self._network.firewall.was_edited() and not self._network.firewall_damaged:
@@ -148,6 +193,9 @@ class Watch:
             return now, [link.name for link in now if not network.meter.has_filters(link.ifindex)]
 
         now, bare = await network.worker(look)
+        await network.look_for_bypass(sandbox)
+        if not sandbox.releasing:
+            self._enforcer.pause_if_unenforceable(held)
         if sandbox.releasing or (tuple(now) == before and not bare):
             return
         if not sandbox.cgroup.exists or sandbox.state == "exited":

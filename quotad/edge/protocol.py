@@ -75,4 +75,4 @@ class Report(Message):
     ] = []
     """Sandbox, rule, host, port, protocol and count."""
     resolved: Annotated[list[tuple[str, IPvAnyAddress, _Name]], Field(max_length=MAX_REPORTED)] = []
-    """Sandbox, address and name, for sandboxes that are only observed."""
+    """Sandbox, address and name."""

@@ -54,7 +54,7 @@ class Tenant:
         self._answers[address, name] = time.monotonic() + ttl + _ANSWER_SECONDS
         if len(self._answers) > _ANSWERS_KEPT:
             del self._answers[next(iter(self._answers))]
-        if self.observes and len(self.newly_resolved) < _ANSWERS_KEPT:
+        if len(self.newly_resolved) < _ANSWERS_KEPT:
             self.newly_resolved[address] = name
 
     def was_told(self, name: str, address: Address) -> bool:

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 CONTROLLERS = ("cpu", "memory", "pids", "io")
+_DEATH_SECONDS = 10
 
 
 class CgroupGone(Exception):
@@ -37,9 +39,17 @@ def pids_under(path: Path) -> Iterator[int]:
             yield from map(int, Path(directory, "cgroup.procs").read_text().split())
 
 
-def remove_tree(path: Path) -> None:
-    for directory, _, _ in os.walk(path, topdown=False):
-        Path(directory).rmdir()
+def kill_and_remove(path: Path) -> None:
+    try:
+        (path / "cgroup.kill").write_text("1")
+        deadline = time.monotonic() + _DEATH_SECONDS
+        while "populated 1" in (path / "cgroup.events").read_text() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        for directory, _, _ in os.walk(path, topdown=False):
+            Path(directory).rmdir()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
 
 
 class Cgroup:

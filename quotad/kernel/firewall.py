@@ -15,7 +15,6 @@ from quotad.kernel.ruleset import EdgeEndpoint, Rules
 from quotad.policy.addresses import Address, parse_address
 
 
-
 def table_name(instance: str) -> str:
     return f"quotad_{instance}"
 
@@ -138,20 +137,20 @@ class Firewall:
     def take_refusals(self) -> list[Refusal]:
         """What was refused since the last call."""
         refusals = []
-        for name in ("denied_out", "denied_in", "unlisted"):
+        for name in ("denied_out", "denied_in", "unlisted_out", "unlisted_in"):
             for version in ruleset.FAMILIES:
                 elements = self.nftables.elements(self.table, f"{name}{version}")
                 if elements:
                     self.nftables.run(f"flush set inet {self.table} {name}{version}")
                 for element in elements:
                     key, count = element["elem"]["val"], element["elem"]["counter"]["packets"]
-                    if name == "unlisted":
-                        refusals.append(Refusal(parse_address(key), count))
+                    inbound = name.endswith("_in")
+                    if name.startswith("unlisted"):
+                        refusals.append(Refusal(parse_address(key), count, inbound))
                         continue
                     sandbox, remote, number, port = key["concat"]
                     protocol = PROTOCOLS.get(number, f"protocol {number}")
                     port = port if protocol in {"tcp", "udp"} else None
-                    inbound = name == "denied_in"
                     refusals.append(
                         Refusal(parse_address(sandbox), count, inbound, parse_address(remote), protocol, port)
                     )

@@ -5,13 +5,15 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, Structure, byref, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, Structure, byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from quotad.kernel.layout import Bell
 from quotad.syscalls import checked, load_library
 
 INGRESS, EGRESS = 1, 2
+_TCX_INGRESS = 46
 _REPLACE = 1
 _FIRST = 1
 # What the kernel says when the link, its qdisc or the filter is not there.
@@ -52,27 +54,32 @@ def describe(descriptor: int) -> dict[str, str]:
     return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
-def update(table: int, key: int, value: Structure) -> None:
-    checked(
-        _library().bpf_map_update_elem(table, byref(c_uint32(key)), byref(value), ctypes.c_uint64(0)),
-        "map update",
-    )
+def update(table: int, key: c_uint32 | c_uint64, value: Structure | c_uint32) -> None:
+    checked(_library().bpf_map_update_elem(table, byref(key), byref(value), c_uint64(0)), "map update")
+
+
+def dump(table: int, keys: "ctypes.Array[Any]", values: "ctypes.Array[Any]") -> int:
+    """Read a whole hash table into arrays of its capacity. Returns how many entries it has."""
+    count, position = c_uint32(len(keys)), c_uint64()
+    result = _library().bpf_map_lookup_batch(table, None, byref(position), keys, values, byref(count), None)
+    checked(0 if result == -errno.ENOENT else result, "map dump")
+    return count.value
 
 
 def lookup(table: int, key: int, into: Structure) -> bool:
     return bool(_library().bpf_map_lookup_elem(table, byref(c_uint32(key)), byref(into)) == 0)
 
 
-def delete(table: int, key: int) -> None:
-    if (result := _library().bpf_map_delete_elem(table, byref(c_uint32(key)))) != -errno.ENOENT:
+def delete(table: int, key: c_uint32 | c_uint64) -> None:
+    if (result := _library().bpf_map_delete_elem(table, byref(key))) != -errno.ENOENT:
         checked(result, "map delete")
 
 
-def keys(table: int) -> Iterator[int]:
-    key, previous = c_uint32(), None
+def keys(table: int, kind: type[c_uint32] | type[c_uint64]) -> Iterator[int]:
+    key, previous = kind(), None
     while _library().bpf_map_get_next_key(table, previous, byref(key)) == 0:
         yield key.value
-        previous = byref(c_uint32(key.value))
+        previous = byref(kind(key.value))
 
 
 def _hook(ifindex: int, direction: int) -> "ctypes._CArgObject":
@@ -97,6 +104,15 @@ def filter_program_id(ifindex: int, direction: int, handle: int) -> int | None:
         return None
     checked(result, "read a tc filter")
     return int(options.program_id)
+
+
+def has_earlier_programs(ifindex: int) -> bool:
+    """Whether an XDP or tcx program sees what comes in on a link before any tc filter does."""
+    tcx_count, xdp_id = c_uint32(), c_uint32()
+    # A kernel with no tcx refuses the question, and leaves the count at zero.
+    _library().bpf_prog_query(ifindex, _TCX_INGRESS, 0, None, None, byref(tcx_count))
+    _library().bpf_xdp_query_id(ifindex, 0, byref(xdp_id))
+    return bool(tcx_count.value or xdp_id.value)
 
 
 def detach_filter(ifindex: int, direction: int, handle: int) -> None:

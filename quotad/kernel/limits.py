@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from collections.abc import Mapping
 
 import psutil
@@ -59,6 +60,13 @@ def _write_knob(cgroup: Cgroup, knob: str, value: float) -> None:
     if name == "cpu.max":
         text += f" {_CPU_PERIOD}"
     cgroup.write(name, f"{where[0]} {where[1]}={text}" if where else text)
+
+
+def cores_allowed(cgroup: Cgroup) -> float:
+    cores = read_knob(cgroup, "cpu.max") / _CPU_PERIOD if cgroup.has("cpu.max") else math.inf
+    listed = cgroup.read("cpuset.cpus.effective").strip() if cgroup.has("cpuset.cpus.effective") else ""
+    spans = [span.split("-") for span in listed.split(",") if span]
+    return min(cores, sum(int(span[-1]) - int(span[0]) + 1 for span in spans) or os.cpu_count() or 1)
 
 
 def unreclaimable_memory(cgroup: Cgroup) -> int:

@@ -17,6 +17,7 @@ from quotad.policy.addresses import Address, parse_address
 
 _UNICAST_ROUTE = 1
 _SCOPE_LINK = 253
+_CLSACT_INGRESS = 0xFFFF_FFF2
 # Whatever these carry must still leave through one of the sandbox's other links.
 _INNER_KINDS = {
     "veth",
@@ -92,6 +93,17 @@ def host_side(**which: int | str) -> dict[str, Any] | None:
         "bridge_mac": master.get("address") if master else "",
         "peer_namespace": message.get("link_netnsid"),
     }
+
+
+def has_carrier(ifindex: int) -> bool:
+    (message,) = node_routes().link("get", index=ifindex)
+    return bool(message.get("carrier"))
+
+
+def ingress_filters(ifindex: int) -> set[tuple[str, int]]:
+    """The kind and handle of each tc filter on what comes in on a link."""
+    messages = node_routes().get_filters(index=ifindex, parent=_CLSACT_INGRESS)
+    return {(message.get("kind"), message["handle"]) for message in messages if message["handle"]}
 
 
 def _checked(side: dict[str, Any], sandbox_mac: str, addresses: Sequence[Address]) -> Link:

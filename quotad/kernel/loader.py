@@ -12,10 +12,13 @@ from pathlib import Path
 from bcc import BPF
 from bcc.libbcc import lib
 
-
 # By the signal that each serves. A kernel that refuses one leaves that signal unavailable, and nothing else.
 PROBES = {
-    "process_burst": ("count_process", BPF.RAW_TRACEPOINT, lambda fd: lib.bpf_attach_raw_tracepoint(fd, b"task_newtask")),
+    "process_burst": (
+        "count_process",
+        BPF.RAW_TRACEPOINT,
+        lambda fd: lib.bpf_attach_raw_tracepoint(fd, b"task_newtask"),
+    ),
     "file_burst": ("kfunc__vmlinux__security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
 }
 

@@ -1,20 +1,31 @@
 """The daemon's side of bpf/meter.c: accounts, links and the lease."""
 
 import ctypes
-import hashlib
 import mmap
 import time
 from collections.abc import Collection, Mapping
 from ipaddress import IPv4Address, IPv6Address
 
+from quotad.core.breaker import Position
 from quotad.core.budgets import KERNEL_COUNTED
-from quotad.errors import Refused
 from quotad.kernel import layout, libbpf
-from quotad.kernel.links import Link
+from quotad.kernel.activity import Activities, Activity
+from quotad.kernel.links import Link, ingress_filters
 from quotad.kernel.pins import PROGRAMS, Pins
+from quotad.kernel.slots import Slots
 from quotad.policy.addresses import Address
 
 _DIRECTIONS = (libbpf.INGRESS, libbpf.EGRESS)
+# An account's `cut`, as stored in the kernel. Any other value is a cut too.
+_CUT_CODES = {
+    Position.RUNNING: 0,
+    Position.PAUSED_BY_HAND: 2,
+    Position.PAUSED_BY_EDIT: 3,
+    Position.ISOLATED: 4,
+    Position.PAUSED: 5,
+    Position.TERMINATED: 6,
+    Position.CLOSED: 7,
+}
 
 
 def dead_end(address: Address) -> Address:
@@ -50,12 +61,12 @@ class Account:
         self._budgets: dict[str, layout.Budget] = dict(zip(KERNEL_COUNTED, shared.budgets, strict=True))
 
     @property
-    def cut(self) -> bool:
-        return bool(self._shared.cut)
+    def position(self) -> Position | None:
+        """The network is cut in every position but RUNNING, and before it has been given one."""
+        return next((position for position, code in _CUT_CODES.items() if code == self._shared.cut), None)
 
-    @cut.setter
-    def cut(self, cut: bool) -> None:
-        self._shared.cut = cut
+    def follow(self, position: Position) -> None:
+        self._shared.cut = _CUT_CODES[position]
 
     def used(self) -> dict[str, int]:
         return {name: budget.used for name, budget in self._budgets.items()}
@@ -91,45 +102,33 @@ class Meter:
         self._program_ids = [int(libbpf.describe(program)["prog_id"]) for program in self._programs]
         self.bells = libbpf.RingBuffer(libbpf.open_pin(pins.build / "bells"))
 
-        accounts = layout.Account * layout.MAX_ACCOUNTS
-        self._accounts = accounts.from_buffer(
-            mmap.mmap(libbpf.open_pin(pins.maps / "accounts"), ctypes.sizeof(accounts))
-        )
+        self.activities = Activities(pins)
+        self._accounts = Slots(pins.maps / "accounts", layout.Account)
         self._lease = ctypes.c_uint64.from_buffer(mmap.mmap(libbpf.open_pin(pins.maps / "lease"), mmap.PAGESIZE))
-        self._inherited = {account.owner: index for index, account in enumerate(self._accounts) if account.owner}
-        self._next_account = 0
 
     def renew_lease(self, seconds: float) -> None:
         self._lease.value = time.monotonic_ns() + int(seconds * 1e9)
 
     def open_account(self, session_id: str, used: Mapping[str, float]) -> Account:
         """The account that the last daemon left for this session, or else a new one, cut until it is armed."""
-        owner = int.from_bytes(hashlib.sha256(session_id.encode()).digest()[:8]) | 1
-        if (index := self._inherited.pop(owner, None)) is not None:
-            return Account(index, self._accounts[index])
-        # Going round the table leaves a freed account alone for as long as possible.
-        for step in range(layout.MAX_ACCOUNTS):
-            index = (self._next_account + step) % layout.MAX_ACCOUNTS
-            if not self._accounts[index].owner:
-                self._next_account = index + 1
-                self._accounts[index] = layout.Account(owner=owner, cut=True)
-                account = Account(index, self._accounts[index])
-                account.seed(used)
-                return account
-        raise Refused(f"this node already runs {layout.MAX_ACCOUNTS} sessions; wait for one to end")
+        index, shared, is_new = self._accounts.claim(session_id, cut=True)
+        account = Account(index, shared)
+        if is_new:
+            account.seed(used)
+        return account
 
     def sweep(self, held_links: Collection[int]) -> None:
         """Close what the last daemon left and no session has claimed."""
-        for ifindex in set(libbpf.keys(self._links)).difference(held_links):
+        for ifindex in set(libbpf.keys(self._links, ctypes.c_uint32)).difference(held_links):
             self.close_link(ifindex)
-        while self._inherited:
-            index = self._inherited.popitem()[1]
-            Account(index, self._accounts[index]).close()
+        for index, shared in self._accounts.take_unclaimed():
+            Account(index, shared).close()
 
-    def hold_link(self, link: Link, account: Account, bytes_per_second: int) -> None:
+    def hold_link(self, link: Link, account: Account, activity: Activity, bytes_per_second: int) -> None:
         entry = layout.Link(
             bytes_per_second=bytes_per_second,
             account=account.index,
+            activity=activity.index,
             tag=link.tag,
             bridge=link.bridge,
             address_count=len(link.addresses),
@@ -138,11 +137,11 @@ class Meter:
             _fill(getattr(entry, name), bytes.fromhex(getattr(link, name).replace(":", "")))
         _fill(entry.addresses, b"".join(_packed(address) for address in link.addresses))
         _fill(entry.dead_ends, b"".join(_packed(dead_end(address)) for address in link.addresses))
-        libbpf.update(self._links, link.ifindex, entry)
+        libbpf.update(self._links, ctypes.c_uint32(link.ifindex), entry)
 
     def close_link(self, ifindex: int) -> None:
         """Forget a link. Its filters, if it still has them, then drop everything."""
-        libbpf.delete(self._links, ifindex)
+        libbpf.delete(self._links, ctypes.c_uint32(ifindex))
 
     def bandwidth_of(self, ifindex: int) -> int | None:
         entry = layout.Link()
@@ -151,6 +150,14 @@ class Meter:
     def has_filters(self, ifindex: int) -> bool:
         found = [libbpf.filter_program_id(ifindex, direction, self._handle) for direction in _DIRECTIONS]
         return found == self._program_ids
+
+    def bypass(self, link: Link) -> str | None:
+        """What else handles the sandbox's packets on its link, and so could send them round every rule."""
+        others = {kind for kind, handle in ingress_filters(link.ifindex) if (kind, handle) != ("bpf", self._handle)}
+        if others or libbpf.has_earlier_programs(link.ifindex):
+            what = f"tc filter ({min(others)})" if others else "XDP or tcx program"
+            return f"{link.name} has another tool's {what}, which could send traffic round nftables; remove it"
+        return None
 
     def attach_filters(self, ifindex: int) -> None:
         for direction, program in zip(_DIRECTIONS, self._programs, strict=True):

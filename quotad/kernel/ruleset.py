@@ -226,7 +226,8 @@ def _sets(metadata: frozenset[Address]) -> Iterator[str]:
         address = f"ipv{version}_addr"
         own_metadata = sorted(str(each) for each in metadata if each.version == version)
         closed: list[Any] = [*private, *map(ip_network, own_metadata)]
-        yield f"set private{version} {{ type {address}; flags interval; elements = {_set(collapse_addresses(closed))} }}"
+        ranges = _set(collapse_addresses(closed))
+        yield f"set private{version} {{ type {address}; flags interval; elements = {ranges} }}"
         yield f"set metadata{version} {{ type {address}; elements = {_set(own_metadata)} }}"
         yield f"set held{version} {{ type {address}; }}"
         yield f"set tags{version} {{ typeof meta priority; }}"
@@ -234,8 +235,8 @@ def _sets(metadata: frozenset[Address]) -> Iterator[str]:
         yield from (f"map {name}{version} {{ type {address} : verdict; }}" for name in ("from", "to", "nat"))
         for name in ("denial_rate", "edge_rate"):
             yield f"set {name}{version} {{ type {address}; flags dynamic, timeout; timeout 10s; size 65535; }}"
-        yield f"set unlisted{version} {{ type {address}; flags dynamic; counter; size 65535; }}"
         for direction in DENIAL_KEYS:
+            yield f"set unlisted_{direction}{version} {{ type {address}; flags dynamic; counter; size 65535; }}"
             key = f"{address} . {address} . inet_proto . inet_service"
             yield f"set denied_{direction}{version} {{ type {key}; flags dynamic; counter; size 4096; }}"
 
@@ -270,7 +271,7 @@ def _verdict_chains() -> dict[str, list[str]]:
                 f"{_WITH_PORTS} update @denial_rate{{v}} {{ {sandbox} limit rate {_NEW_DENIALS} }} "
                 f"add @denied_{direction}{{v}} {{ {key} }} return"
             ),
-            *_each_family(f"add @unlisted{{v}} {{ {sandbox} }}"),
+            *_each_family(f"add @unlisted_{direction}{{v}} {{ {sandbox} }}"),
         ]
         chains[f"refuse_{direction}"] = [f"jump note_{direction}", "goto refuse"]
         chains[f"observe_{direction}"] = [f"ct status & confirmed == 0 jump note_{direction}", "goto admit"]

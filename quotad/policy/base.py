@@ -1,7 +1,7 @@
 """What every section of the policy has in common, and the field types that carry units."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     PlainSerializer,
+    PlainValidator,
     SerializationInfo,
     WithJsonSchema,
 )
@@ -59,6 +60,18 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def by_kind(kinds: Mapping[str, type[Section]]) -> PlainValidator:
+    """Read a section as whichever model its `kind` names."""
+
+    def read(value: object) -> Section:
+        keys = dict(value) if isinstance(value, dict) else {}
+        if (model := kinds.get(str(keys.pop("kind", "")).strip().lower())) is None:
+            raise ValueError(f"give it a `kind`, one of {', '.join(kinds)}")
+        return model.model_validate(keys)
+
+    return PlainValidator(read)
+
+
 NotZero = AfterValidator(_not_zero)
 AnyCase = BeforeValidator(lambda value: scalar(value).strip().lower())
 OneOrMany = BeforeValidator(_as_list)
@@ -72,4 +85,5 @@ Duration = Annotated[
 ]
 Cores = Annotated[float, _reads(units.parse_cores), _writes(units.format_cores), _looks_like(2, "500m")]
 Count = Annotated[int, _reads(units.parse_count), _looks_like(500, "10k")]
+Action = Annotated[Literal["pause", "isolate", "terminate"], AnyCase]
 Percent = Annotated[float, _reads(units.parse_percent), _writes(units.format_percent), _looks_like("80%")]

@@ -4,12 +4,13 @@ Every scalar stays text, so YAML's own guesses (`no`, `010`, `1:30`) never chang
 """
 
 import difflib
+import inspect
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -134,9 +135,12 @@ def dotted(path: KeyPath) -> str:
 
 def _keys_at(annotation: Any, path: KeyPath) -> list[str]:
     """The keys that a model takes at a path."""
+    if get_origin(annotation) is dict:
+        return _keys_at(get_args(annotation)[1], path[1:])
     if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         return [key for inner in get_args(annotation) for key in _keys_at(inner, path)]
-    fields = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
+    models = annotation.__subclasses__() if inspect.isabstract(annotation) else [annotation]
+    fields = {field.alias or name: field.annotation for each in models for name, field in each.model_fields.items()}
     keys = [part for part in path if isinstance(part, str)]
     return _keys_at(fields.get(keys[0]), tuple(keys[1:])) if keys else list(fields)
 
@@ -149,7 +153,7 @@ def explain_problem(problem: ErrorDetails, model: type[BaseModel]) -> tuple[KeyP
             error = problem["ctx"]["error"]
             return path + getattr(error, "path", ()), str(error)
         case "extra_forbidden":
-            known = _keys_at(model, path[:-1])
+            known = [key for key in _keys_at(model, path[:-1]) if key != path[-1]]
             close = difflib.get_close_matches(str(path[-1]), known, n=1, cutoff=0.8)
             fix = f"did you mean {close[0]}?" if close else f"remove it, or use one of {', '.join(known)}"
             return path, f"this version of quotad has no such key; {fix}"

@@ -7,10 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quotad.errors import Refused
-from quotad.policy.base import AnyCase, Cores, Count, Duration, NotZero, Percent, Rate, Section, Size, scalar
+from quotad.policy.base import Action, AnyCase, Cores, Count, Duration, NotZero, Percent, Rate, Section, Size, scalar
 from quotad.policy.network import NetworkPolicy
-
-Action = Literal["pause", "isolate", "terminate"]
+from quotad.policy.signals import Signals
 
 _PID_MAX_LIMIT = 4 * 1024 * 1024
 
@@ -27,6 +26,12 @@ def _check_identifier(text: str) -> str:
 def _check_memory(size: int) -> int:
     if size < 1 << 20:
         raise ValueError("no program starts in under 1MiB; write a size such as 512MiB")
+    return size
+
+
+def _check_disk_space(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError("a workspace needs at least 1MiB; write a size such as 5GiB")
     return size
 
 
@@ -55,6 +60,8 @@ class Limits(Section):
     """Memory, with no swap. Past it, the kernel kills a process in the sandbox."""
     pids: Annotated[Count, NotZero, AfterValidator(_check_pids)] | None = None
     """Processes and threads."""
+    disk_space: Annotated[Size, AfterValidator(_check_disk_space)] | None = None
+    """Space in the sandbox's workspace, with one file for each 16 KiB of it."""
     disk_io: Rate | None = None
     """Read rate and write rate, on each disk."""
     bandwidth: Rate | None = None
@@ -68,6 +75,8 @@ class Budgets(Section):
     """CPU time, summed over cores."""
     wall_time: Duration | None = None
     """Time during which any sandbox runs. Paused time does not count."""
+    gpu_time: Duration | None = None
+    """Each sandbox's running time, times the GPUs assigned to it."""
     disk_written: Annotated[Size, NotZero] | None = None
     """Bytes written to disk, or waiting in memory to be."""
     network_sent: Size | None = None
@@ -81,7 +90,7 @@ class Budgets(Section):
 class Breaker(Section):
     """What happens when a budget is reached."""
 
-    action: Annotated[Action, AnyCase] = "pause"
+    action: Action = "pause"
     """Each cuts the network. `pause` freezes, `isolate` leaves 1% of a core, `terminate` kills."""
     warn_at: Percent = 0.8
     """Record a warning at this share of a budget."""
@@ -101,6 +110,7 @@ class Profile(Section):
     limits: Limits = Limits()
     budgets: Budgets = Budgets()
     network: NetworkPolicy = NetworkPolicy()
+    signals: Signals = Signals()
     breaker: Breaker = Breaker()
 
     @property

@@ -164,12 +164,25 @@ def format_percent(fraction: float) -> str:
     return f"{round(fraction * 10000) / 100:g}%"
 
 
+def spell(rule: str, value: float) -> str:
+    """A round amount that the policy would take for a budget."""
+    return f"{value:.0f}" if rule.endswith("connections") else describe(rule, round(value))
+
+
+def describe_breach(rule: str, limit: float | None, used: float | None, cause: str | None) -> str:
+    if cause is None and limit is not None and used is not None:
+        return f"{rule}: used {describe(rule, used)} of {describe(rule, limit)}"
+    return f"{rule}: {cause}" if cause else "a person's command"
+
+
 def describe(rule: str, value: float) -> str:
     """A rounded amount for people to read, in the unit of a limit or budget such as `budgets.cpu_time`."""
     key = rule.rpartition(".")[2]
     if key.endswith("_time"):
         return format_duration(value if value < 60 else round(value))
-    if key in {"cpu", "pids", "connections"}:
+    if key == "sustained_cpu":
+        return f"{value:.0%}"
+    if key in {"cpu", "pids", "connections"} or rule.startswith("signals."):
         return f"{value:.10g}"
     power = min(max(int(value).bit_length() - 1, 0) // 10, 4)
     amount = f"{value / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -10,13 +10,13 @@ import socket
 import stat
 import termios
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from quotad import syscalls
 from quotad.errors import BadInput
 
-_ALLOW, _FAIL_WITH = 0x7FFF_0000, 0x0005_0000
 _MASKED_EQUAL = 7
 # System call, argument index and value; None refuses the call whatever its arguments.
 _REFUSED = (
@@ -27,6 +27,17 @@ _REFUSED = (
     ("socket", 0, socket.AF_VSOCK),
     ("io_uring_setup", 0, None),
 )
+# With any of these, a file's owner could take it out of the workspace's project quota: FS_IOC_FSSETXATTR,
+# FS_IOC_SETFLAGS in its two widths, and the system call file_setattr.
+_REFUSED_WITH_WORKSPACE = tuple(("ioctl", 1, request) for request in (0x401C_5820, 0x4008_6602, 0x4004_6602))
+_FILE_SETATTR = 469
+
+
+@dataclass(frozen=True)
+class Identity:
+    user: pwd.struct_passwd
+    blocked_signals: Iterable[int]
+    has_workspace: bool
 
 
 class _Comparison(ctypes.Structure):
@@ -81,37 +92,42 @@ def _share_pipes(user: pwd.struct_passwd) -> None:
             os.fchown(descriptor, user.pw_uid, -1)
 
 
-def _filter_system_calls() -> None:
+def _filter_system_calls(has_workspace: bool) -> None:
+    if has_workspace:
+        syscalls.refuse_system_call(_FILE_SETATTR)
     seccomp = syscalls.load_library("libseccomp.so.2")
     seccomp.seccomp_init.restype = ctypes.c_void_p
-    context = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
+    context = ctypes.c_void_p(seccomp.seccomp_init(syscalls.SECCOMP_ALLOW))
     if os.uname().machine == "x86_64":
         seccomp.seccomp_arch_add(context, seccomp.seccomp_arch_resolve_name(b"x86"))
     results = []
-    for call, argument, value in _REFUSED:
+    for call, argument, value in _REFUSED + _REFUSED_WITH_WORKSPACE * has_workspace:
         # The kernel reads only the low half of these arguments.
         comparison = _Comparison(argument, _MASKED_EQUAL, 0xFFFF_FFFF, value or 0)
         number = seccomp.seccomp_syscall_resolve_name(call.encode())
         count = int(value is not None)
         results.append(
-            seccomp.seccomp_rule_add_array(context, _FAIL_WITH | errno.EPERM, number, count, ctypes.byref(comparison))
+            seccomp.seccomp_rule_add_array(
+                context, syscalls.SECCOMP_FAIL_WITH | errno.EPERM, number, count, ctypes.byref(comparison)
+            )
         )
     if failure := min(*results, seccomp.seccomp_load(context)):
         raise OSError(-failure, f"seccomp: {os.strerror(-failure)}")
 
 
-def become(command: Sequence[str], user: pwd.struct_passwd, resolver: str, blocked_signals: Iterable[int]) -> NoReturn:
+def become(command: Sequence[str], identity: Identity, resolver: str) -> NoReturn:
     """Raises if the process cannot be confined, and exits as a shell would if the command cannot be run."""
+    user = identity.user
     environment = _environment(user)
     _arrange_mounts(resolver)
     _share_pipes(user)
-    _filter_system_calls()
+    _filter_system_calls(identity.has_workspace)
     syscalls.drop_privileges(user.pw_uid, user.pw_gid)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
+    signal.pthread_sigmask(signal.SIG_SETMASK, identity.blocked_signals)
 
     program = command[0] if "/" in command[0] else shutil.which(command[0])
     try:

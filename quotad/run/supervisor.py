@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quotad.client import Client, Status, session_path
 from quotad.errors import NoDaemon, Refused
-from quotad.run.confinement import find_user
+from quotad.run.confinement import Identity, find_user
 from quotad.run.private_daemon import PrivateDaemon
 from quotad.run.workload import Workload
 
@@ -29,6 +29,7 @@ class Job:
     session: str | None
     profile: str | None
     labels: Mapping[str, str]
+    workspace: str | None
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,11 @@ def _wait(workload: Workload, cgroup: str, daemon: PrivateDaemon | None, on_paus
     was_frozen = False
     while True:
         received, frozen = signal.sigtimedwait(_WATCHED, 1), _is_frozen(cgroup)
-        if frozen and not was_frozen:
-            on_pause()
-        was_frozen = frozen
         if received is None:
+            # Not on a signal: a sandbox is frozen for a moment before it is terminated.
+            if frozen and not was_frozen:
+                on_pause()
+            was_frozen = frozen
             continue
         if received.si_signo == signal.SIGCHLD:
             if daemon and daemon.died:
@@ -108,10 +110,10 @@ def run(job: Job, on_pause: Callable[[str], None]) -> Outcome:
             stack.callback(daemon.end)
             daemon.wait_until_ready()
         client = Client(daemon.socket_path if daemon else None)
-        workload = Workload(job.command, user, blocked)
+        workload = Workload(job.command, Identity(user, blocked, job.workspace is not None))
         try:
             claim = {"session": job.session, "profile": job.profile, "labels": dict(job.labels)}
-            launched = client.call("POST", "/v1/launches", claim | {"pid": workload.pid})
+            launched = client.call("POST", "/v1/launches", claim | {"pid": workload.pid, "workspace": job.workspace})
             # The workload did not exist yet to share in what the terminal sent meanwhile.
             for number in signal.sigpending() & _ENDING:
                 os.kill(workload.pid, number)

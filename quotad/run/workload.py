@@ -5,10 +5,9 @@ does nothing but wait for `run` to end, however it ends; the kernel then kills e
 """
 
 import os
-import pwd
 import signal
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -30,7 +29,7 @@ def _keep_namespace(lifeline: int) -> NoReturn:
 class Workload:
     """Started, but waiting before its first instruction until `release`."""
 
-    def __init__(self, command: Sequence[str], user: pwd.struct_passwd, blocked_signals: Iterable[int]) -> None:
+    def __init__(self, command: Sequence[str], identity: confinement.Identity) -> None:
         lifeline, self._lifeline = os.pipe()
         self._gate, gate = socket.socketpair()
         with syscalls.opened("/proc/self/ns/pid") as own_namespace:
@@ -40,7 +39,7 @@ class Workload:
             if not (pid := os.fork()):
                 os.close(self._lifeline)
                 self._gate.close()
-                self._wait_then_become(gate, command, user, blocked_signals)
+                self._wait_then_become(gate, command, identity)
             syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
         os.close(lifeline)
         gate.close()
@@ -49,14 +48,12 @@ class Workload:
         self._raise_any_failure()
 
     @staticmethod
-    def _wait_then_become(
-        gate: socket.socket, command: Sequence[str], user: pwd.struct_passwd, blocked_signals: Iterable[int]
-    ) -> NoReturn:
+    def _wait_then_become(gate: socket.socket, command: Sequence[str], identity: confinement.Identity) -> NoReturn:
         try:
             syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWIPC)
             gate.send(b"\n")
             if resolver := gate.recv(256):
-                confinement.become(command, user, resolver.decode(), blocked_signals)
+                confinement.become(command, identity, resolver.decode())
         except (OSError, QuotadError) as error:
             gate.send(str(error).encode())
         finally:

@@ -10,10 +10,15 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, IPvAnyAddress, model_validator
 
 from quotad.errors import Refused
-from quotad.kernel import links
+from quotad.kernel import links, workspaces
 from quotad.kernel.cgroup import cgroup_of, pids_under
 from quotad.kernel.links import Link
-from quotad.store.sandbox_record import Runtime
+from quotad.kernel.workspaces import Workspace
+from quotad.policy.base import AnyCase
+from quotad.runtimes import gpus
+from quotad.store.sandbox_record import Monitor, Runtime, VmmKind
+
+AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 
 
 class Target(BaseModel, extra="forbid"):
@@ -22,12 +27,20 @@ class Target(BaseModel, extra="forbid"):
     link: Annotated[str, Field(pattern=r"^[!-~]{1,15}$")] | None = None
     addresses: list[IPvAnyAddress] = []
     mac: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{2}(:[0-9a-fA-F]{2}){5}$")] | None = None
-    runtime: Runtime | None = None
+    runtime: Annotated[Runtime, AnyCase] | None = None
+    vmm: Annotated[VmmKind, AnyCase] | None = None
+    vmm_socket: AbsolutePath | None = None
+    workspace: AbsolutePath | None = None
+    rootfs: AbsolutePath | None = None
+    """Where a container's root is, in its own mount namespace, if it has not moved there yet."""
+    gpus: Annotated[int, Field(ge=0, le=1024)] | None = None
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
         if (self.pid is None) == (self.cgroup is None):
             raise ValueError("give either --pid or --cgroup")
+        if (self.vmm is None) != (self.vmm_socket is None):
+            raise ValueError("give --vmm and --vmm-socket together")
         return self
 
 
@@ -36,6 +49,9 @@ class Found:
     cgroup: Path
     links: tuple[Link, ...]
     runtime: Runtime
+    workspace: Workspace | None = None
+    gpus: int | None = None
+    monitor: Monitor | None = None
 
 
 def discover(target: Target, root: Path) -> Found:
@@ -48,11 +64,39 @@ def discover(target: Target, root: Path) -> Found:
         pids = [target.pid] if target.pid else []
         pids += pids_under(cgroup)
         found_links = _find_links(target, pids)
+        is_vm = target.vmm or any(link.kind == "tun" for link in found_links)
+        runtime: Runtime = target.runtime or ("vm" if is_vm else "gvisor" if _runs_gvisor(pids) else "process")
+        for link in found_links:
+            _check_holds_tap(link, pids, cgroup)
+        workspace, gpu_count = _find_resources(target, pids[0] if pids else None, runtime)
     except (FileNotFoundError, ProcessLookupError):
         raise Refused(f"process {target.pid or 'in the cgroup'} has exited, or never existed") from None
-    is_vm = any(link.kind == "tun" for link in found_links)
-    runtime: Runtime = target.runtime or ("vm" if is_vm else "gvisor" if _runs_gvisor(pids) else "process")
-    return Found(cgroup, tuple(found_links), runtime)
+    return Found(cgroup, tuple(found_links), runtime, workspace, gpu_count)
+
+
+def _find_resources(target: Target, pid: int | None, runtime: Runtime) -> tuple[Workspace | None, int | None]:
+    workspace = workspaces.named_workspace(Path(target.workspace), pid) if target.workspace else None
+    if pid is None or runtime != "process":
+        return workspace, target.gpus
+    root = Path(f"/proc/{pid}/root")
+    on_nodes_root = root.samefile("/")
+    if target.rootfs and on_nodes_root:
+        root = root / target.rootfs.lstrip("/")
+    if workspace is None and (target.rootfs or not on_nodes_root):
+        workspace = workspaces.writable_layer(root, pid)
+    return workspace, gpus.count_under(root) if target.gpus is None else target.gpus
+
+
+def _check_holds_tap(link: Link, pids: Sequence[int], cgroup: Path) -> None:
+    """Some runtimes leave the VMM outside the cgroup that they report, where no limit would reach it."""
+    if link.kind != "tun" or not links.has_carrier(link.ifindex):
+        return
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fdinfo").glob("*"):
+            with suppress(OSError):
+                if f"\niff:\t{link.name}\n" in descriptor.read_text(errors="replace"):
+                    return
+    raise Refused(f"the VMM that has {link.name} open is not in {cgroup}; attach the cgroup that holds it")
 
 
 def _resolve(text: str, root: Path) -> Path:

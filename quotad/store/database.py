@@ -5,6 +5,8 @@ later, so the store never stands in the way of containment. Commits do not wait 
 does, on another thread.
 """
 
+import asyncio
+import json
 import sqlite3
 import time
 from collections import deque
@@ -12,7 +14,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
+from quotad.core import chain
+from quotad.core.credentials import Credential
+from quotad.core.incidents import Incident
 from quotad.core.session import Session
 from quotad.errors import Refused
 from quotad.store.sandbox_record import SandboxRecord
@@ -32,17 +38,30 @@ class Store:
                 "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = ON"
             )
             migrate(self.connection, str(self.path))
+            last = self.connection.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()
         except sqlite3.Error as error:
             raise Refused(f"cannot open {self.path}: {error}; free some space, or restore it from a backup") from None
+        self.head: tuple[int, str] = last or (0, chain.START)
+        """The number and hash of the last event written."""
+        # One object for each session, so that a stale copy is never saved over a newer one.
+        self._in_use: WeakValueDictionary[str, Session] = WeakValueDictionary()
+        self._events: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING_STATEMENTS)
+        self._credentials: dict[str, Credential] = {}
+        self._incidents: dict[str, Incident] = {}
         self._sessions: dict[str, Session] = {}
         self._sandboxes: dict[str, SandboxRecord] = {}
         self._held_by_session: dict[str, dict[str, SandboxRecord]] = {}
         self._statements: deque[tuple[str, Sequence[Any]]] = deque(maxlen=_MAX_WAITING_STATEMENTS)
+        self._commit_is_due = False
         self.failure: str | None = None
+
+    def share(self, session: Session) -> None:
+        """Have `session` return this object for as long as anyone uses it, saved or not."""
+        self._in_use[session.id] = session
 
     def save_session(self, session: Session) -> None:
         """Its sandboxes are saved with it: totals that were ahead of their readings would be charged twice."""
-        self._sessions[session.id] = session
+        self._sessions[session.id] = self._in_use[session.id] = session
         self._sandboxes |= self._held_by_session.get(session.id, {})
 
     def save_sandbox(self, session: Session, record: SandboxRecord) -> None:
@@ -54,14 +73,33 @@ class Store:
         if not held:
             del self._held_by_session[session.id]
 
+    def save_credential(self, credential: Credential) -> None:
+        self._credentials[credential.id] = credential
+
+    def save_incident(self, incident: Incident) -> None:
+        """It is kept for as long as it is open, or a receiver is owed a message about it."""
+        self._incidents[incident.id] = incident
+
+    def add_event(self, event: dict[str, Any]) -> None:
+        self._events.append(event)
+
     def execute_later(self, statement: str, *parameters: Any) -> None:
         self._statements.append((statement, parameters))
 
     def set_meta(self, key: str, value: bytes) -> None:
         self.execute_later("REPLACE INTO meta VALUES (?, ?)", key, value)
 
+    def commit_soon(self) -> None:
+        """Once the caller has yielded, with whatever else it has changed by then."""
+        if not self._commit_is_due:
+            self._commit_is_due = True
+            asyncio.get_running_loop().call_soon(self.commit)
+
     def commit(self) -> bool:
-        now = time.time()
+        now, self._commit_is_due = time.time(), False
+        waiting = (self._sessions, self._sandboxes, self._credentials, self._incidents, self._events, self._statements)
+        if not any(waiting):
+            return True
         try:
             with self.connection as transaction:
                 transaction.executemany(
@@ -75,15 +113,39 @@ class Store:
                         for each in self._sandboxes.values()
                     ],
                 )
+                self._write_outbox(transaction)
+                head = self._write_events(transaction)
                 for statement, parameters in self._statements:
                     transaction.execute(statement, parameters)
-        except sqlite3.OperationalError as error:
+        except sqlite3.DatabaseError as error:
             self.failure = f"cannot write {self.path}: {error}"
             return False
-        for waiting in (self._sessions, self._sandboxes, self._statements):
-            waiting.clear()
-        self.failure = None
+        for changes in waiting:
+            changes.clear()
+        self.head, self.failure = head, None
         return True
+
+    def _write_outbox(self, transaction: sqlite3.Connection) -> None:
+        for each in self._credentials.values():
+            transaction.execute(
+                "INSERT INTO credentials VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET open = ?3, data = ?4",
+                (each.id, each.session, not each.finished, each.model_dump_json()),
+            )
+        for incident in self._incidents.values():
+            if incident.resolved_at is None or incident.told:
+                transaction.execute("REPLACE INTO incidents VALUES (?, ?)", (incident.id, incident.model_dump_json()))
+            else:
+                transaction.execute("DELETE FROM incidents WHERE id = ?", (incident.id,))
+
+    def _write_events(self, transaction: sqlite3.Connection) -> tuple[int, str]:
+        seq, previous = self.head
+        for event in self._events:
+            seq += 1
+            own = chain.link(seq, previous, event)
+            row = (seq, event["at"], event["session"], json.dumps(event), previous, own)
+            transaction.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", row)
+            previous = own
+        return seq, previous
 
     def commit_or_refuse(self) -> None:
         if not self.commit():
@@ -102,10 +164,26 @@ class Store:
         return row[0] if row else None
 
     def session(self, session_id: str) -> Session | None:
-        if session_id in self._sessions:
-            return self._sessions[session_id]
-        row = self.connection.execute("SELECT data FROM sessions WHERE id = ?", (session_id,)).fetchone()
-        return Session.model_validate_json(row[0]) if row else None
+        if (session := self._in_use.get(session_id)) is None:
+            for (data,) in self.connection.execute("SELECT data FROM sessions WHERE id = ?", (session_id,)):
+                session = self._in_use[session_id] = Session.model_validate_json(data)
+        return session
+
+    def credentials(self, session_id: str) -> list[Credential]:
+        rows = self.connection.execute("SELECT id, data FROM credentials WHERE session = ?", (session_id,))
+        written = {key: Credential.model_validate_json(data) for key, data in rows}
+        waiting = {key: each for key, each in self._credentials.items() if each.session == session_id}
+        return sorted((written | waiting).values(), key=lambda credential: credential.registered_at)
+
+    def unfinished_credentials(self) -> list[Credential]:
+        rows = self.connection.execute("SELECT data FROM credentials WHERE open")
+        return [Credential.model_validate_json(data) for (data,) in rows]
+
+    def incidents(self) -> list[Incident]:
+        found = [
+            Incident.model_validate_json(data) for (data,) in self.connection.execute("SELECT data FROM incidents")
+        ]
+        return sorted(found, key=lambda incident: incident.opened_at)
 
     def held_sandboxes(self) -> list[SandboxRecord]:
         rows = self.connection.execute("SELECT data FROM sandboxes WHERE held")

@@ -25,15 +25,6 @@ class Denial:
     observed: bool = False
 
 
-def add_event(store: Store, event: dict[str, Any]) -> None:
-    store.execute_later(
-        "INSERT INTO events (at, session, data) VALUES (?, ?, ?)",
-        event["at"],
-        event["session"],
-        json.dumps(event),
-    )
-
-
 def add_denial(store: Store, denial: Denial, count: int, now: float) -> None:
     store.execute_later(
         """
@@ -52,7 +43,7 @@ def add_denial(store: Store, denial: Denial, count: int, now: float) -> None:
     )
 
 
-def _destination(host: str, port: int, protocol: str) -> str:
+def destination_text(host: str, port: int, protocol: str) -> str:
     text = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}") if port else host
     return f"{text} ({protocol})" if protocol not in {"tcp", ""} else text
 
@@ -69,7 +60,7 @@ def denials(connection: sqlite3.Connection, session: str | None, limit: int) -> 
     for row in _latest(connection, "SELECT * FROM denials", "last_at", session, limit):
         denial = dict(zip(keys, row, strict=True))
         kind = "would_deny" if denial.pop("observed") else "denied"
-        found.append({"kind": kind, "destination": _destination(*row[3:6]), **denial})
+        found.append({"kind": kind, "destination": destination_text(*row[3:6]), **denial})
     return found
 
 
@@ -78,6 +69,15 @@ def events(connection: sqlite3.Connection, session: str | None, limit: int) -> l
     rows = _latest(connection, "SELECT seq, data FROM events", "seq", session, limit)
     recorded = [{"seq": seq, **json.loads(data)} for seq, data in rows]
     return sorted([*recorded, *denials(connection, session, limit)], key=lambda event: event["at"])
+
+
+def trail(connection: sqlite3.Connection, after: int, limit: int) -> list[dict[str, Any]]:
+    """Events with their links in the chain, oldest first."""
+    query = "SELECT seq, previous, hash, data FROM events WHERE seq > ? ORDER BY seq LIMIT ?"
+    return [
+        {"seq": seq, "previous": previous, "hash": own, "event": json.loads(data)}
+        for seq, previous, own, data in connection.execute(query, (after, limit))
+    ]
 
 
 def idle_sessions(connection: sqlite3.Connection, states: list[str], limit: int, live: frozenset[str]) -> list[Session]:

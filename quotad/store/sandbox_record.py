@@ -7,8 +7,21 @@ from pydantic import BaseModel
 
 from quotad.kernel.limits import Ceilings
 from quotad.kernel.links import Link
+from quotad.kernel.workspaces import Workspace
 
 Runtime = Literal["process", "gvisor", "vm"]
+VmmKind = Literal["qemu", "firecracker", "cloud-hypervisor"]
+
+
+class Monitor(BaseModel):
+    """A VM's monitor, and what quotad has asked of it."""
+
+    kind: VmmKind
+    socket: str
+    socket_id: tuple[int, int]
+    memory_needed: int = 0
+    asked_to_pause: bool = False
+    confirmed_paused: bool = False
 
 
 class Control(BaseModel):
@@ -27,6 +40,10 @@ class SandboxRecord(BaseModel):
     launched: bool
     """quotad made its cgroup and link, for `quotad run`, and removes them."""
     links: tuple[Link, ...]
+    monitor: Monitor | None = None
+    workspace: Workspace | None = None
+    gpus: int | None = None
+    """None if it cannot be known."""
     ceilings: Ceilings = Ceilings()
     readings: dict[str, float] = {}
     """By budget, the cgroup's counter when it was last charged."""

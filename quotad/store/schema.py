@@ -12,8 +12,13 @@ MIGRATIONS = (
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, session TEXT NOT NULL, held INTEGER NOT NULL, data TEXT NOT NULL);
     CREATE INDEX sandboxes_by_session ON sandboxes (session);
     CREATE INDEX sandboxes_held ON sandboxes (held) WHERE held;
+    CREATE TABLE credentials (id TEXT PRIMARY KEY, session TEXT, open INTEGER NOT NULL, data TEXT NOT NULL);
+    CREATE INDEX credentials_by_session ON credentials (session);
+    CREATE INDEX credentials_open ON credentials (open) WHERE open;
+    CREATE TABLE incidents (id TEXT PRIMARY KEY, data TEXT NOT NULL);
     CREATE TABLE events (
-        seq INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, session TEXT, data TEXT NOT NULL
+        seq INTEGER PRIMARY KEY, at REAL NOT NULL, session TEXT, data TEXT NOT NULL,
+        previous TEXT NOT NULL, hash TEXT NOT NULL
     );
     CREATE INDEX events_by_session ON events (session);
     CREATE TABLE denials (

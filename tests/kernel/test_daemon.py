@@ -182,7 +182,7 @@ def test_serve_refuses_a_bad_first_policy_and_a_second_daemon(own_daemon, daemon
     assert daemon.client.call("GET", "/readyz") == "ok\n"
 
 
-def test_a_full_disk_does_not_prevent_containment(own_daemon, new_box, tmp_path):
+def test_a_full_disk_refuses_new_sandboxes_and_holds_the_old(own_daemon, new_box, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     sh(f"mount -t tmpfs -o size=2m full {disk}")
@@ -193,7 +193,7 @@ def test_a_full_disk_does_not_prevent_containment(own_daemon, new_box, tmp_path)
 
     box.spawn(SPIN)
     eventually(lambda: box.frozen)
-    assert daemon.client.sessions()["daemon"]["faults"]
+    eventually(lambda: daemon.client.sessions()["daemon"]["faults"])
     with pytest.raises(Refused, match="free some space"):
         daemon.client.attach("another", **new_box().target)
 

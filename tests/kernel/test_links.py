@@ -8,6 +8,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from quotad.errors import Refused
 from tests.lab.boxes import KINDS
 from tests.lab.traffic import (
     Receiver,
@@ -266,21 +267,33 @@ def test_a_deleted_filter_leaks_nothing_and_is_repaired(daemon, session, box, re
     assert try_connect(box, PUBLIC[4], receiver.port) == "open"
 
 
-def test_a_redirect_that_skips_netfilter_carries_nothing_useful(daemon, session, box, receiver):
-    uplink_peer = sh("ip neigh show 198.51.100.2 || true")
-    assert try_connect(box, PUBLIC[4], receiver.port) == "open"
-    peer_mac = (uplink_peer or sh("ip neigh show 198.51.100.2")).split()[4]
-    sh(f"tc qdisc add dev {box.link} clsact")
-    redirect = "action mirred egress redirect dev uplink"
-    sh(f"tc filter add dev {box.link} ingress prio 5 protocol ip u32 match u8 0 0 {redirect}")
-    packet = udp_packet(box.address[4], PRIVATE[4], receiver.port, b"fast path")
-    send_frame(box, peer_mac, packet)
-    eventually(lambda: receiver.datagrams)
+def test_a_redirect_that_skips_netfilter_is_refused_or_carries_nothing(daemon, session, world, box, wire):
+    uplink_mac = world.internet.sh("ip -br link show eth0").split()[2]
 
+    def redirect():
+        action = "action mirred egress redirect dev uplink"
+        sh(f"tc filter add dev {box.link} ingress prio 5 protocol ip u32 match u8 0 0 {action}")
+
+    def leaks(marker):
+        send_frame(box, uplink_mac, udp_packet(box.address[4], PRIVATE[4], 9, marker))
+        settle()
+        return wire.saw(marker)
+
+    sh(f"tc qdisc add dev {box.link} clsact")
+    redirect()
+    assert leaks(b"before")
+    with pytest.raises(Refused, match="another tool's tc filter"):
+        daemon.attach(session, box)
+
+    sh(f"tc filter del dev {box.link} ingress")
     daemon.attach(session, box)
-    send_frame(box, peer_mac, packet)
-    settle()
-    assert len(receiver.datagrams) == 1
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        redirect()
+        assert not leaks(b"secret")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    assert "another tool's tc filter" in daemon.wait_for_trip(session)["cause"]
 
 
 def test_other_firewalls_are_undisturbed_and_cannot_open_a_sandbox(daemon, session, box, receiver, other_table):

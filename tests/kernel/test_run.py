@@ -2,8 +2,6 @@
 
 import json
 import os
-import pty
-import select
 import shutil
 import signal
 import subprocess
@@ -15,6 +13,7 @@ import pytest
 from quotad.kernel.mounts import cgroup_root
 from tests.lab.boxes import SPIN
 from tests.lab.daemon import QUOTAD, shared_folder
+from tests.lab.terminal import Terminal
 from tests.lab.world import NODE, PRIVATE, PUBLIC, eventually, sh, with_port
 
 
@@ -132,31 +131,9 @@ def test_a_paused_run_says_so_and_can_be_interrupted(daemon, session):
         daemon, "--session", session, "--", "sh", "-c", "trap '' INT; echo ready; sleep 100", stderr=subprocess.PIPE
     )
     daemon.client.command(session, "pause", "a test")
-    assert f"quotad status {session}" in process.stderr.readline()
+    assert f"quotad explain {session}" in process.stderr.readline()
     process.send_signal(signal.SIGINT)
     assert process.wait(5) == 128 + 9
-
-
-class Terminal:
-    """An interactive shell on a pseudo-terminal."""
-
-    def __init__(self, env):
-        self._master, slave = pty.openpty()
-        command = ["setsid", "--ctty", "bash", "--norc", "-i"]
-        self._shell = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, env=env | {"TERM": "dumb"})
-        os.close(slave)
-        self.screen = ""
-
-    def type(self, keys, until):
-        self.screen = ""
-        os.write(self._master, keys.encode())
-        while until not in self.screen:
-            assert select.select([self._master], [], [], 10)[0], self.screen
-            self.screen += os.read(self._master, 4096).decode()
-
-    def close(self):
-        os.close(self._master)
-        self._shell.wait()
 
 
 def test_a_terminal_behaves_as_under_env(daemon, closing):

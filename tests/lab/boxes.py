@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import resource
 import select
 import struct
 import subprocess
@@ -73,6 +72,9 @@ class Box(Host):
         with self.inside():
             guest = open_tap("eth0")
         self._taps = [guest, open_tap(self.link)]
+        # quotad wants whoever has the tap open to be in the sandbox.
+        self._children.append(subprocess.Popen(["sleep", "3600"], pass_fds=self._taps[1:]))
+        (self.cgroup / "cgroup.procs").write_text(str(self._children[-1].pid))
         self._unplugged = threading.Event()
         self._copier = threading.Thread(target=self._copy_frames, daemon=True)
         self._copier.start()
@@ -138,10 +140,24 @@ class Box(Host):
 
 class Crowd:
     def __init__(self, world, size):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.boxes = [Box(world) for _ in range(size)]
 
     def close(self):
         for box in self.boxes:
             box.close(in_background=True)
+
+
+class Sleepers:
+    """Many sandboxes with no link, which are much quicker to make."""
+
+    def __init__(self, count):
+        self.cgroups = [new_cgroup(f"sleeper{number}") for number in range(count)]
+        self._hosts = [Host() for _ in self.cgroups]
+        self.pids = [host.pid for host in self._hosts]
+        for cgroup, pid in zip(self.cgroups, self.pids, strict=True):
+            (cgroup / "cgroup.procs").write_text(str(pid))
+
+    def close(self):
+        for cgroup, host in zip(self.cgroups, self._hosts, strict=True):
+            host.close()
+            destroy(cgroup, ())

@@ -12,9 +12,16 @@ from pathlib import Path
 
 from quotad.client import Client
 from quotad.errors import NoDaemon
-from tests.lab.world import METADATA, RESOLVER, eventually, patient
+from tests.lab.traffic import send_datagram
+from tests.lab.world import METADATA, PRIVATE, RESOLVER, eventually, patient
 
 QUOTAD = str(Path(sys.executable).with_name("quotad"))
+# A profile that `provoke` trips.
+HAIR_TRIGGER = {"budgets": {"connections": 0}}
+
+
+def provoke(box):
+    send_datagram(box, PRIVATE[4], 9, b"one flow too many")
 
 
 def shared_folder():
@@ -33,11 +40,16 @@ class Daemon:
             "state_dir": self.folder / "state",
             "socket": self.folder / "quotad.sock",
             "metrics_listen": "off",
+            "drill_every": "off",
+            "node_name": "node-1",
             "resolvers": RESOLVER,
             "extra_metadata_addresses": ",".join(METADATA.values()),
             **settings,
         }
-        self.env = os.environ | {f"QUOTAD_{key.upper()}": str(value) for key, value in settings.items()}
+        self.env = os.environ | {
+            f"QUOTAD_{key.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
+            for key, value in settings.items()
+        }
         self.state_dir = Path(settings["state_dir"])
         self.instance = hashlib.sha256(bytes(self.state_dir)).hexdigest()[:8]
         self.table = f"quotad_{self.instance}"
@@ -115,6 +127,24 @@ class Daemon:
             return found if found and found["steps"] else None
 
         return eventually(trip, seconds)
+
+    def trip(self, session, box):
+        provoke(box)
+        return self.wait_for_trip(session)
+
+    def settle(self, session):
+        """As on-call would, after a hair-trigger trip."""
+        self.client.override(session, "budgets.connections", "1000", ttl="1h", reason="a test")
+        return self.client.command(session, "resume", "a test")
+
+    def credential_states(self, session):
+        return [credential["state"] for credential in self.client.status(session)["credentials"]]
+
+    def everything_kept(self):
+        """All that the daemon has written or would show."""
+        files = [path.read_bytes() for path in (self.log, *self.state_dir.rglob("*")) if path.is_file()]
+        shown = [self.client.call("GET", path) for path in ("/metrics", "/v1/events", "/v1/sessions?all=true")]
+        return b"".join(files) + json.dumps(shown).encode()
 
     def failures(self):
         """Lines of the log that show a fault in the daemon itself."""

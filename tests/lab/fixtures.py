@@ -4,13 +4,18 @@ import pytest
 
 from tests.lab.boxes import Box
 from tests.lab.daemon import Daemon
+from tests.lab.receivers import Owner, PagerDuty
+from tests.lab.services import Alertmanager, Vault
 from tests.lab.sites import Resolver, Site
 from tests.lab.traffic import Receiver, Sniffer
+from tests.lab.vm import unpacked_kernel
 from tests.lab.world import World
 
 
 @pytest.fixture(scope="session")
 def world():
+    # Real guests boot it, and it cannot be fetched once the network is sealed.
+    unpacked_kernel()
     return World()
 
 
@@ -98,3 +103,25 @@ def resolver(world, closing):
 @pytest.fixture
 def site(world, resolver, closing, tmp_path_factory):
     return closing(Site(world.internet, tmp_path_factory.mktemp("site")))
+
+
+@pytest.fixture(scope="session")
+def vault(world):
+    service = Vault()
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def alertmanager(world, closing, tmp_path):
+    return closing(Alertmanager(tmp_path))
+
+
+@pytest.fixture
+def pagerduty(world, closing):
+    return closing(PagerDuty())
+
+
+@pytest.fixture
+def owner(world, closing):
+    return closing(Owner())

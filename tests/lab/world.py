@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import resource
 import socket
 import subprocess
 import time
@@ -120,6 +121,8 @@ def _seal():
 class World:
     def __init__(self):
         _seal()
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         if inside_vm():
             sh("modprobe -a veth tun br_netfilter")
         sysctl("net.ipv4.ip_forward", 1)

@@ -1,0 +1,117 @@
+"""Commands for whoever is on call: what happened, what is happening, and whether the guards and pagers work."""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quotad.cli import render
+from quotad.cli.output import AsJson, inert, show, table
+from quotad.cli.sessions import SessionId
+from quotad.client import Client, Status
+from quotad.policy.units import describe
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+app = typer.Typer()
+alerts = typer.Typer(help="Try out the alert receivers.", no_args_is_help=True)
+
+_BAR_WIDTH = 12
+_DRILL_SECONDS = 660
+# Their content is shown under the trip or the signal.
+_LEFT_OUT = {"evidence", "read_back"}
+
+
+def _story(found: dict[str, Any]) -> Iterator[str]:
+    from quotad.core.evidence import Evidence
+
+    status: Any = found
+    yield from render.session(status)
+    for each in filter(None, (found["trip"], *found["signals"])):
+        if each["evidence"]:
+            yield from ("", f"Evidence for {each['rule']}:")
+            yield from (f"  {line}" for line in Evidence(**each["evidence"]).lines())
+    yield from ("", "Timeline:")
+    timeline = [event for event in found["timeline"] if event["kind"] not in _LEFT_OUT]
+    yield from table(((render.moment(each["at"]), each["kind"], render.event_details(each)) for each in timeline), "  ")
+    if found["next_commands"]:
+        yield from ("", "To let it go on, or else to end it:")
+        yield from (f"  {command}" for command in found["next_commands"])
+
+
+@app.command()
+def explain(session: SessionId, as_json: AsJson = False) -> None:
+    """Tell a session's story: why it tripped, the evidence, and what to type next."""
+    show(Client().explain(session), as_json, _story)
+
+
+def _urgency(status: Status) -> tuple[bool, int, float]:
+    return status["state"] == "tripped", len(status["signals"]), (render.fullest_budget(status) or ("", 0))[1]
+
+
+def _board(listing: dict[str, Any], most_rows: int | None) -> "Table":
+    from rich.table import Table
+    from rich.text import Text
+
+    sessions: list[Status] = sorted(listing["sessions"], key=_urgency, reverse=True)
+    shown = sessions[:most_rows]
+    caption = [f"{len(shown)} of {len(sessions)} sessions", *render.warnings(listing["daemon"])]
+    board = Table("SESSION", "STATE", "BUDGET", "", "USED", "TRIP OR SIGNALS", box=None, caption_justify="left")
+    board.caption = Text("\n".join(map(inert, caption)))
+    for status in shown:
+        name, share = render.fullest_budget(status) or ("", 0)
+        filled = round(min(share, 1) * _BAR_WIDTH)
+        colour = "red" if share >= 0.999 else "yellow" if share >= 0.8 else "green"
+        bar = Text.assemble(("█" * filled, colour), ("░" * (_BAR_WIDTH - filled), "dim")) if name else ""
+        used = name and f"{describe(name, status['used'][name] or 0)} of {describe(name, status['budgets'][name])}"
+        rules = [status["trip"]["rule"]] if status["trip"] else sorted({each["rule"] for each in status["signals"]})
+        state = Text(render.state_of(status), "red" if status["state"] == "tripped" else "")
+        board.add_row(Text(status["session"]), state, name, bar, used, Text(" ".join(rules)))
+    for column in board.columns:
+        column.no_wrap = True
+    return board
+
+
+@app.command()
+def top(
+    once: Annotated[bool, typer.Option("--once", help="Print one table, as it does into a pipe.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show sessions live, the most urgent first, each with its fullest budget. Ctrl-C leaves."""
+    listing = Client().sessions()
+    if as_json:
+        return show(listing, as_json, render.overview)
+    from rich.console import Console
+    from rich.live import Live
+
+    console = Console(width=None if sys.stdout.isatty() else 400)
+    if once or not sys.stdout.isatty():
+        return console.print(_board(listing, None))
+    try:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(_board(listing, max(console.height - 4, 1)), refresh=True)
+                time.sleep(1)
+                listing = Client().sessions()
+    except KeyboardInterrupt:
+        return None
+
+
+def _show_results(results: list[dict[str, Any]], key: str, as_json: bool) -> None:
+    show(results, as_json, lambda _: table((each["result"], each[key], each["detail"] or "") for each in results))
+    raise typer.Exit(any(each["result"] == "failed" for each in results))
+
+
+@app.command()
+def drill(as_json: AsJson = False) -> None:
+    """Fire each guard at a canary on the live daemon. No packet leaves the node. Exits 1 if a guard failed."""
+    _show_results(Client(timeout=_DRILL_SECONDS).call("POST", "/v1/drills")["guards"], "guard", as_json)
+
+
+@alerts.command()
+def test(receiver: Annotated[str | None, typer.Option(help="Only this one.")] = None, as_json: AsJson = False) -> None:
+    """Send a real alert through each receiver. It pages, and resolves by itself two minutes later."""
+    _show_results(Client().call("POST", "/v1/alerts/tests", {"receiver": receiver})["receivers"], "receiver", as_json)

@@ -1,0 +1,82 @@
+"""Taking back what the last daemon held, and finishing whatever it was doing."""
+
+import time
+from contextlib import suppress
+
+from quotad.core import breaker
+from quotad.core.breaker import Position
+from quotad.core.budgets import Breach
+from quotad.daemon import leftovers
+from quotad.daemon.custody import Custody
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.held import Held
+from quotad.daemon.sandbox import Sandbox
+from quotad.kernel import pool
+from quotad.kernel.ruleset import EdgeEndpoint
+from quotad.store.sandbox_record import SandboxRecord
+
+_UNRECORDED = "the last daemon stopped this session, and died before it could record why"
+
+
+async def adopt(enforcer: Enforcer, custody: Custody, edge: list[EdgeEndpoint]) -> None:
+    for record in enforcer.store.held_sandboxes():
+        session = enforcer.store.session(record.session)
+        assert session
+        held = enforcer.held.get(session.id) or Held(session)
+        enforcer.keep(held)
+        await _adopt_sandbox(enforcer, custody, held, record)
+    for held in list(enforcer.held.values()):
+        if not held.sandboxes:
+            held.session.wall_counted_to = None
+        _finish_last_change(enforcer, held)
+        enforcer.match_policy(held)
+        enforcer.evaluate(held)
+        assert held.account
+        held.account.follow(held.session.position)
+        if not held.sandboxes:
+            enforcer.forget_if_idle(held)
+            custody.close_if_over(held)
+    enforcer.network.meter.activities.sweep({sandbox.record.cgroup_id for sandbox in custody.sandboxes.values()})
+    await enforcer.network.adopt(enforcer.held.values(), edge)
+    async with enforcer.changing:
+        await enforcer.reconfigure(enforcer.held.values())
+    for sandbox in list(custody.sandboxes.values()):
+        custody.on_hold(sandbox)
+    await remove_orphans(enforcer, custody, "*/")
+
+
+async def remove_orphans(enforcer: Enforcer, custody: Custody, pattern: str) -> None:
+    """Cgroups that were made for a launch or a drill that never got as far as being held."""
+    for orphan in custody.launch_parent.glob(pattern):
+        if orphan not in custody.by_cgroup:
+            with suppress(OSError):
+                await enforcer.network.janitor(leftovers.destroy, orphan, ())
+
+
+def _finish_last_change(enforcer: Enforcer, held: Held) -> None:
+    """The kernel is told of a change before the store is, so it may know of one that the store does not."""
+    session, in_kernel = held.session, held.account and held.account.position
+    monitors = [sandbox.record.monitor for sandbox in held.sandboxes.values()]
+    if session.position is Position.RUNNING and in_kernel and in_kernel is not Position.RUNNING:
+        held.measure()
+        breach = next(iter(session.breaches()), Breach("unrecorded", cause=_UNRECORDED))
+        enforcer.move(held, breaker.input_towards(in_kernel), breach, reason=_UNRECORDED)
+    elif session.posture.cut or any(monitor and monitor.asked_to_pause for monitor in monitors):
+        enforcer.tripping.reimpose(held)
+
+
+async def _adopt_sandbox(enforcer: Enforcer, custody: Custody, held: Held, record: SandboxRecord) -> None:
+    network, cgroup = enforcer.network, leftovers.reopen(record)
+    surviving = await network.worker(leftovers.surviving_links, record)
+    if cgroup is None:
+        record.released_at = time.time()
+        enforcer.store.save_sandbox(held.session, record)
+        enforcer.audit.record("exited", held.session, sandbox=record.id, cause="while the daemon was away")
+        custody.flush_flows([address for link in record.links for address in link.addresses])
+        await network.janitor(enforcer.space.release, record)
+        for link in surviving if record.launched else ():
+            await network.janitor(pool.delete_link, link.ifindex)
+        return
+    sandbox = Sandbox(record, cgroup, custody.root)
+    network.set_links(sandbox, surviving)
+    custody.register(held, sandbox)

@@ -1,0 +1,95 @@
+"""Running the drill: at start, on a schedule, and when asked."""
+
+import asyncio
+import json
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from quotad.daemon import adoption, status
+from quotad.daemon.custody import Custody
+from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.metrics import Metrics
+from quotad.daemon.settings import Settings
+from quotad.daemon.tasks import Shared
+
+LONGEST_DRILL = 300
+_HELD = "held sandboxes"
+
+
+class Drills:
+    def __init__(self, settings: Settings, enforcer: Enforcer, custody: Custody, metrics: Metrics) -> None:
+        self.run = Shared(self._run)
+        self._settings = settings
+        self._enforcer = enforcer
+        self._custody = custody
+        self._metrics = metrics
+
+    async def keep_schedule(self) -> None:
+        while interval := self._settings.drill_every:
+            await self.run()
+            await asyncio.sleep(interval)
+
+    async def _run(self) -> list[dict[str, Any]]:
+        settings, store = self._settings, self._enforcer.store
+        passed_at = float(store.meta("drill_passed_at") or time.time())
+        self._metrics.drill_due.set(passed_at + settings.drill_every if settings.drill_every else 0)
+        results = [*await self._fire_at_canaries(), await self._inspect_held()]
+        await adoption.remove_orphans(self._enforcer, self._custody, "drill-*/")
+
+        self._metrics.drill_guards.clear()
+        for each in results:
+            self._metrics.drill_guards.labels(each["guard"], each["result"]).set(1)
+        if failed := [f"{each['guard']}: {each['detail']}" for each in results if each["result"] == "failed"]:
+            store.set_meta("drill_passed_at", b"%f" % passed_at)
+            self._enforcer.audit.record("drill_failed", cause="\n".join(failed))
+        else:
+            store.set_meta("drill_passed_at", b"%f" % time.time())
+            self._metrics.drill_due.set(time.time() + settings.drill_every if settings.drill_every else 0)
+            unavailable = [each["guard"] for each in results if each["result"] == "unavailable"]
+            self._enforcer.audit.record("drill_passed", unavailable=unavailable or None)
+        return results
+
+    async def _fire_at_canaries(self) -> list[dict[str, Any]]:
+        """In a process of its own, which judges the daemon from outside as a test would."""
+        settings = self._settings
+        arguments = (settings.socket, self._custody.launch_parent, settings.drill_folder or settings.state_dir)
+        process = await asyncio.create_subprocess_exec(
+            *(
+                sys.executable,
+                "-I",
+                "-m",
+                "quotad.drill",
+                *map(str, (*arguments, settings.pool_ipv4, settings.pool_ipv6)),
+            ),
+            env={},
+            cwd="/",
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        try:
+            printed, complaint = await asyncio.wait_for(process.communicate(), LONGEST_DRILL)
+        except TimeoutError:
+            printed, complaint = b"", b"it did not finish in %d s" % LONGEST_DRILL
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+        if await process.wait() == 0:
+            return list(json.loads(printed))
+        cause = complaint.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+        return [{"guard": "drill", "result": "failed", "detail": cause}]
+
+    async def _inspect_held(self) -> dict[str, Any]:
+        """A canary is new, so it cannot show what was done to an older sandbox. Those are read back."""
+        faults = []
+        for held in self._enforcer.sessions():
+            await status.inspect(self._enforcer, held)
+            for sandbox in held.sandboxes.values() if not held.session.effective.observes else ():
+                faults += [
+                    f"{rule} of session {held.session.id}: {control.cause}"
+                    for rule, control in sandbox.record.controls.items()
+                    if control.state == "unavailable" and sandbox.state != "exited" and not sandbox.is_exempt(rule)
+                ]
+        return {"guard": _HELD, "result": "failed" if faults else "read back", "detail": "; ".join(faults[:5]) or None}

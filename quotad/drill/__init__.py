@@ -1,0 +1,1 @@
+"""Firing each guard at a canary on the live daemon."""

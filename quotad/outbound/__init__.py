@@ -1,0 +1,1 @@
+"""What credential issuers and alert receivers share: HTTP, retries, secrets and signatures."""

@@ -1,0 +1,66 @@
+"""Trying until an outside system has taken a message."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import tenacity
+
+Result = TypeVar("Result")
+
+_LONGEST_WAIT = 60
+_LONGEST_RETRY_AFTER = 3600
+
+
+class Undelivered(Exception):
+    """Its text is shown and stored, so it never has a URL, a secret or anything that the other side said."""
+
+
+class Unavailable(Undelivered):
+    """Worth another try."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+class Rejected(Undelivered):
+    """The same request would fail again."""
+
+
+class Lane:
+    """The way to one outside system. Each has its own, so a dead one holds up no other.
+
+    A message backs off by itself, so one that keeps failing delays no other. Retry-After holds back them all.
+    """
+
+    def __init__(self, width: int = 8, gap: float = 0) -> None:
+        self.failure: str | None = None
+        self._turn = asyncio.Semaphore(width)
+        self._gap = gap
+        self._closed_until = 0.0
+
+    async def once(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        async with self._turn:
+            while (wait := self._closed_until - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            pause = self._gap
+            try:
+                result = await attempt()
+            except Undelivered as error:
+                self.failure = str(error)
+                pause = max(pause, min(getattr(error, "retry_after", 0), _LONGEST_RETRY_AFTER))
+                raise
+            finally:
+                self._closed_until = max(self._closed_until, time.monotonic() + pause)
+        self.failure = None
+        return result
+
+    async def until_taken(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        """Raises only Rejected."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=_LONGEST_WAIT) + tenacity.wait_random(0, 0.25),
+        )
+        return await retrying(self.once, attempt)

@@ -1,0 +1,86 @@
+"""The `signals` section. docs/signals.md has the measurements behind the defaults."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from quotad.policy.base import Action, Count, Duration, NotZero, Percent, Section
+
+Threshold = Annotated[Count, NotZero]
+
+
+def _at_least(shortest: int) -> AfterValidator:
+    def check(seconds: float) -> float:
+        if seconds < shortest:
+            raise ValueError(f"this cannot be measured over less than {shortest}s; lengthen it")
+        return seconds
+
+    return AfterValidator(check)
+
+
+Span = Annotated[Duration, _at_least(1)]
+
+
+class Signal(Section):
+    enabled: bool = True
+    action: Action | None = None
+    """Trip the breaker with this action. Omitted: only alert."""
+    above: float
+    span: float
+
+
+class SustainedCpu(Signal):
+    """Average use of the cores that the sandbox is allowed."""
+
+    above: Percent = 0.7
+    span: Span = Field(600.0, alias="for")
+
+
+class ProcessBurst(Signal):
+    """New processes. Threads do not count."""
+
+    above: Threshold = 20_000
+    span: Span = Field(30.0, alias="per")
+
+
+class FileBurst(Signal):
+    """New files, folders and links."""
+
+    above: Threshold = 250_000
+    span: Span = Field(60.0, alias="per")
+
+
+class RequestBurst(Signal):
+    """New outbound flows."""
+
+    above: Threshold = 3000
+    span: Span = Field(10.0, alias="per")
+
+
+class PortScan(Signal):
+    """Distinct destinations, each an address and a port."""
+
+    above: Threshold = 150
+    span: Span = Field(300.0, alias="per")
+
+
+class DeniedBurst(Signal):
+    """Refused outbound packets, look-ups and names."""
+
+    above: Threshold = 300
+    # Denials are collected every few seconds.
+    span: Annotated[Duration, _at_least(10)] = Field(60.0, alias="per")
+
+
+class Signals(Section):
+    """Hints that support the quotas. Each alerts, and trips only if it is given an action."""
+
+    sustained_cpu: SustainedCpu = SustainedCpu()
+    process_burst: ProcessBurst = ProcessBurst()
+    file_burst: FileBurst = FileBurst()
+    request_burst: RequestBurst = RequestBurst()
+    port_scan: PortScan = PortScan()
+    denied_burst: DeniedBurst = DeniedBurst()
+
+    def enabled(self) -> dict[str, Signal]:
+        return {name: signal for name, signal in self if signal.enabled}
