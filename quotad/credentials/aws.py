@@ -48,7 +48,11 @@ class Aws(Issuer):
 
         config = Config(connect_timeout=self.timeout, read_timeout=self.timeout, retries={"total_max_attempts": 1})
         verify = str(self.ca_file) if self.ca_file else None
-        return boto3.Session().client("iam", endpoint_url=self.url, verify=verify, config=config)
+        session = boto3.Session()
+        # IAM is global, but its requests are signed for a region.
+        return session.client(
+            "iam", session.region_name or "us-east-1", endpoint_url=self.url, verify=verify, config=config
+        )
 
     @cached_property
     def _one_at_a_time(self) -> asyncio.Lock:

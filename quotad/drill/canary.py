@@ -67,6 +67,7 @@ class Sink(_Host):
     def __init__(self, site: Range) -> None:
         super().__init__(site)
         self.address = str(self.link.addresses[0])
+        self.arrived = 0
         self._sockets: list[socket.socket] = []
         with syscalls.inside_network(self.namespace):
             for address in self.link.addresses:
@@ -76,14 +77,14 @@ class Sink(_Host):
                     listener.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
                     listener.bind(("", port) if address.version == 4 else (str(address), port))
 
-    def take(self) -> list[bytes]:
-        """What has arrived since the last call."""
-        arrived = []
+    def count(self) -> int:
+        """How many datagrams have arrived since the last call."""
+        self.arrived = 0
         for listener in self._sockets:
             with suppress(BlockingIOError):
-                while True:
-                    arrived.append(listener.recv(2048))
-        return arrived
+                while listener.recv(2048):
+                    self.arrived += 1
+        return self.arrived
 
 
 class Canary(_Host):

@@ -118,10 +118,10 @@ def _arrivals(canary: Canary, sink: Sink, flows: int, each: int, data: bytes, po
                     with suppress(OSError):
                         sender.sendto(data, (str(address), port))
 
-    sink.take()
+    sink.count()
     _finishes(canary, send)
     time.sleep(0.05)
-    return len(sink.take())
+    return sink.count()
 
 
 def _open_to(sink: Sink, **more: Any) -> dict[str, Any]:
@@ -135,6 +135,15 @@ def _ends_up(state: str) -> Callable[[Canary, Sink], str | None]:
     return check
 
 
+def _let_some_through(_canary: Canary, sink: Sink) -> str | None:
+    """A dead link would pass for a guard."""
+    return None if sink.arrived else "nothing at all got through, not even what was allowed"
+
+
+def _cut_then_frozen(canary: Canary, sink: Sink) -> str | None:
+    return _let_some_through(canary, sink) or _ends_up("frozen")(canary, sink)
+
+
 def _is_refused_by_the_edge(canary: Canary, sink: Sink) -> str | None:
     def ask() -> bool:
         asker = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -146,7 +155,11 @@ def _is_refused_by_the_edge(canary: Canary, sink: Sink) -> str | None:
 
 
 def _outlives(canary: Canary, _sink: Sink) -> bool:
-    return _finishes(canary, lambda: not time.sleep(0.5))  # type: ignore[func-returns-value]
+    def live_on() -> bool:
+        time.sleep(0.5)
+        return True
+
+    return _finishes(canary, live_on)
 
 
 GUARDS = (
@@ -178,6 +191,7 @@ GUARDS = (
         lambda sink: _open_to(sink, limits={"bandwidth": "8kB/s"}),
         lambda canary, sink: _arrivals(canary, sink, 1, 250, bytes(1000)) > 200,
         _CLOSED,
+        _let_some_through,
     ),
     Guard(
         "budgets.cpu_time",
@@ -192,7 +206,7 @@ GUARDS = (
         lambda sink: _open_to(sink, budgets={"network_sent": "20kB"}),
         lambda canary, sink: _arrivals(canary, sink, 1, 50, bytes(1000)) > 20,
         _CLOSED,
-        _ends_up("frozen"),
+        _cut_then_frozen,
     ),
     Guard(
         "budgets.connections",
@@ -200,7 +214,7 @@ GUARDS = (
         lambda sink: _open_to(sink, budgets={"connections": 5}),
         lambda canary, sink: _arrivals(canary, sink, 20, 1, b"x") > 5,
         _CLOSED,
-        _ends_up("frozen"),
+        _cut_then_frozen,
     ),
     Guard(
         "network.allow_private",

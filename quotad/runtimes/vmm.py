@@ -44,9 +44,8 @@ class HttpVmm(Vmm):
             aiohttp.ClientSession(connector=connector, auto_decompress=False) as client,
             client.request(method, f"http://localhost{path}", json=body, allow_redirects=False) as response,
         ):
-            if response.status != 204 and (response.content_length or _MOST_READ) >= _MOST_READ:
-                raise VmmFailure(f"{method} {path}: HTTP {response.status}, with no usable body")
-            content = await response.read()
+            # They keep the connection open after a reply that has no length, and so no body.
+            content = await response.content.readexactly(min(response.content_length or 0, _MOST_READ))
         if response.status >= 300:
             raise VmmFailure(f"{method} {path}: HTTP {response.status}: {content[:200].decode(errors='replace')}")
         return json.loads(content or "null")

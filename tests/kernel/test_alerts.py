@@ -91,7 +91,7 @@ def test_a_rejected_policy_alerts_until_it_is_mended(own_daemon, owner):
 def test_a_storm_of_500_trips_is_summarised_and_each_owner_is_told(own_daemon, pagerduty, alertmanager, owner, closing):
     receivers = settings_of(oncall=pagerduty, am=alertmanager, owner=owner)
     daemon = own_daemon(receivers=receivers).start()
-    daemon.define("job", budgets={"wall_time": "1ms"})
+    daemon.define("job", budgets={"wall_time": "1ms"}, breaker={"warn_at": "100%"})
     jobs = closing(Sleepers(500))
     for number, pid in enumerate(jobs.pids):
         daemon.client.attach(f"job-{number}", pid=pid, profile="job")

@@ -89,7 +89,7 @@ def test_nothing_about_qemu_prevents_containment(own_daemon, guest, new_box):
 def vmm(daemon, session, box, kind, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vmm")
     box.process_of_vmm = box.spawn(f"exec {sys.executable} -B tests/lab/vmm_stand_in.py {kind} {folder} 2>/dev/null")
-    eventually((folder / "api.sock").exists)
+    eventually((folder / "progress").exists)
     attached = daemon.cli(
         "attach", "--session", session, "--pid", box.pid, "--vmm", kind, "--vmm-socket", folder / "api.sock"
     )

@@ -106,6 +106,11 @@ class Box(Host):
         printed = child.communicate(timeout=patient(60))[0]
         return child.returncode, printed
 
+    def abuse(self, name, seconds, **options):
+        return self.spawn(
+            f"exec /usr/bin/python3 -I -S {Path(__file__).with_name('abuse.py')} {name} {seconds}", **options
+        )
+
     def read(self, name):
         return Path(self.cgroup, name).read_text().strip()
 

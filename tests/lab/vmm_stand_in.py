@@ -4,6 +4,7 @@ Its guest is a thread that computes, and appends to FOLDER/progress. If FOLDER/f
 garble, then so it does. Usage: vmm_stand_in.py KIND FOLDER
 """
 
+import hashlib
 import http.server
 import json
 import os
@@ -20,7 +21,8 @@ running, shown = threading.Event(), {"state": "Running"}
 def guest():
     with (folder / "progress").open("ab", buffering=0) as progress:
         while running.wait():
-            progress.write(b"%d" % (sum(range(20_000)) % 2))
+            # This lets go of the interpreter, so that the API can answer meanwhile.
+            progress.write(hashlib.pbkdf2_hmac("sha256", b"", b"", 2000, 1))
 
 
 def move(state, fault):
@@ -69,6 +71,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+server = socketserver.ThreadingUnixStreamServer(str(folder / "api.sock"), Handler)
 running.set()
 threading.Thread(target=guest, daemon=True).start()
-socketserver.ThreadingUnixStreamServer(str(folder / "api.sock"), Handler).serve_forever()
+server.serve_forever()
