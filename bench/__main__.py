@@ -8,13 +8,16 @@ from tests.lab.daemon import Daemon
 from tests.lab.vm import inside_vm, run_in_vm, unpacked_kernel
 from tests.lab.world import World
 
-ON_THE_HOST = ("budgets", "commands", "network")
-IN_THE_VM = ("runexec",)
+ON_THE_HOST = ("budgets", "commands", "network", "containment", "probes")
+IN_THE_VM = ("runexec", "probes_vm")
+# It waits out the signals' real windows, which takes a quarter of an hour.
+ONLY_BY_NAME = ("signals",)
 
 
 def main(names):
-    if unknown := set(names) - {*ON_THE_HOST, *IN_THE_VM}:
-        sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(ON_THE_HOST + IN_THE_VM)}")
+    known = ON_THE_HOST + IN_THE_VM + ONLY_BY_NAME
+    if unknown := set(names) - set(known):
+        sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(known)}")
     names = names or [*ON_THE_HOST, *IN_THE_VM]
     elsewhere = [name for name in names if name in IN_THE_VM and not inside_vm()]
     # First, because fetching the VM's kernel needs the network that the lab then leaves.

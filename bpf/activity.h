@@ -75,7 +75,7 @@ int count_process(struct bpf_raw_tracepoint_args *context)
 }
 
 /* Local file systems call this once for each new inode of any kind, and once only under an overlay. */
-int kfunc__vmlinux__security_inode_init_security(void *context)
+KFUNC_PROBE(security_inode_init_security)
 {
 	struct activity *activity = current_activity();
 

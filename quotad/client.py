@@ -60,6 +60,7 @@ class Trip(TypedDict):
 class Control(TypedDict):
     state: Literal["enforced", "observed", "unavailable"]
     limit: NotRequired[float]
+    level: NotRequired[float]
     cause: NotRequired[str]
 
 

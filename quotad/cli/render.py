@@ -35,6 +35,7 @@ def _sandbox(sandbox: Sandbox) -> Iterator[str]:
     for rule, control in sandbox["controls"].items():
         count = sandbox["limit_hits"].get(rule)
         note = control.get("cause") or (f"hit: {hits(rule, count)}" if count else "")
+        note = note or (f"now {describe(rule, control['level'])}" if control.get("level") else "")
         if sandbox["state"] != "exited" or note:
             rows.append((rule, describe(rule, control["limit"]) if "limit" in control else "", control["state"], note))
     yield from table(rows, "  ")

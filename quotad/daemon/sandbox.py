@@ -46,6 +46,8 @@ class Sandbox:
         self.unseen_signals: dict[str, str] = {}
         """With the cause of each."""
         self.windows: dict[str, Window] = {}
+        self.levels: dict[str, float] = {}
+        """By rule, where each signal stood when it was last read."""
         self.denied = 0
         self.cores: float = os.cpu_count() or 1
         """How many it is allowed."""

@@ -38,6 +38,7 @@ def review(held: Held) -> Review:
                 continue
             window, rule = sandbox.windows.setdefault(name, Window()), f"signals.{name}"
             level = signals.level(signal, window, now, total, sandbox.cores if name == "sustained_cpu" else None)
+            sandbox.levels[rule] = level
             firing = fired.get((sandbox.id, rule))
             # A new threshold is judged afresh.
             firing = firing if firing and (firing.limit, firing.span) == (signal.above, signal.span) else None

@@ -48,6 +48,7 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
             rule: Control(
                 state="unavailable" if faults.get(rule) else "observed" if rule in observed else "enforced",
                 limit=value,
+                level=sandbox.levels.get(rule),
                 cause=faults.get(rule),
             )
             for rule, value in values.items()
@@ -102,12 +103,12 @@ def snapshot(enforcer: Enforcer, held: Held) -> dict[str, Any]:
 
 async def inspect(enforcer: Enforcer, held: Held) -> None:
     """Read a session's controls back, and pause it if one can no longer be held."""
+    if held.sandboxes:
+        enforcer.evaluate(held)
     for sandbox in list(held.sandboxes.values()):
         await enforcer.network.look_for_bypass(sandbox)
         await read_controls(held, sandbox, enforcer.network)
-    if held.sandboxes:
-        enforcer.pause_if_unenforceable(held)
-        enforcer.evaluate(held)
+    enforcer.pause_if_unenforceable(held)
 
 
 async def full_status(enforcer: Enforcer, held: Held) -> dict[str, Any]:

@@ -19,7 +19,7 @@ PROBES = {
         BPF.RAW_TRACEPOINT,
         lambda fd: lib.bpf_attach_raw_tracepoint(fd, b"task_newtask"),
     ),
-    "file_burst": ("kfunc__vmlinux__security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
+    "file_burst": ("security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
 }
 
 
@@ -35,7 +35,10 @@ def main(source: str, pin_dir: str, programs: str, *cflags: str) -> None:
     module = Module(text=text, cflags=list(cflags))
     descriptors = {"bells": module["bells"].map_fd}
     descriptors |= {name: module.load_func(name, BPF.SCHED_CLS).fd for name in programs.split(",")}
-    for name, (function, kind, attach) in PROBES.items():
+    functions = [lib.bpf_function_name(module.module, index) for index in range(lib.bpf_num_functions(module.module))]
+    for name, (ending, kind, attach) in PROBES.items():
+        # Each version of bcc has its own prefix for an fentry program's name.
+        function = next(each for each in functions if each.endswith(ending.encode()))
         try:
             descriptors[name] = attach(module.load_func(function, kind).fd)
         except Exception as error:  # noqa: BLE001 (bcc raises nothing narrower)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import SecretStr, model_validator
 
 from quotad.outbound.retrying import Unavailable
-from quotad.policy.base import Section
+from quotad.policy.base import Section, scalar
 
 
 class Secret(Section):
@@ -18,7 +18,7 @@ class Secret(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_plain_value(cls, given: Any) -> Any:
-        return given if isinstance(given, dict | cls) else {"value": str(given)}
+        return given if isinstance(given, dict | cls) else {"value": scalar(given)}
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

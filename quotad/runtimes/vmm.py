@@ -45,7 +45,7 @@ class HttpVmm(Vmm):
             client.request(method, f"http://localhost{path}", json=body, allow_redirects=False) as response,
         ):
             # They keep the connection open after a reply that has no length, and so no body.
-            content = await response.content.readexactly(min(response.content_length or 0, _MOST_READ))
+            content = await response.read() if 0 < (response.content_length or 0) < _MOST_READ else b""
         if response.status >= 300:
             raise VmmFailure(f"{method} {path}: HTTP {response.status}: {content[:200].decode(errors='replace')}")
         return json.loads(content or "null")

@@ -27,6 +27,8 @@ class Monitor(BaseModel):
 class Control(BaseModel):
     state: Literal["enforced", "observed", "unavailable"]
     limit: float | None = None
+    level: float | None = None
+    """For a signal: where it stands, in the unit of its threshold."""
     cause: str | None = None
 
 

@@ -2,9 +2,11 @@
 
 import itertools
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 
@@ -129,9 +131,12 @@ def test_a_broken_disk_prevents_neither_containment_nor_revocation_nor_the_page(
     daemon.client.add_credential("job", "vault", token["accessor"], type="accessor")
     # Nothing that is open for writing can be remounted read-only, but an immutable file refuses writes the same way.
     breaks, mends = {
-        "full": (f"cat /dev/zero > {disk}/filler", f"rm {disk}/filler"),
+        "full": (f"for n in 1 2 3; do cat /dev/zero >> {disk}/filler; sync; done", f"rm {disk}/filler"),
         "read-only": (f"chattr +i {disk}/state/*.db {disk}/state/*-wal", f"chattr -i {disk}/state/*"),
     }[fault]
+    # Or the journal would have room of its own left.
+    with closing(sqlite3.connect(disk / "state/quotad.db")) as database:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     subprocess.run(breaks, shell=True, capture_output=True)
 
     box.spawn(SPIN)

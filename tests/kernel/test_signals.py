@@ -1,5 +1,6 @@
 """Signals, judged by what the receiver was sent and by whether the cgroup froze."""
 
+import os
 import socket
 import time
 
@@ -11,7 +12,7 @@ from tests.lab.world import PRIVATE, PUBLIC, eventually
 
 ANYWHERE = {"allow": ["public"]}
 CASES = {
-    "sustained_cpu": ("miner", {"above": "50%", "for": "1s"}),
+    "sustained_cpu": ("miner", {"above": f"{60 / os.cpu_count():.2f}%", "for": "1s"}),
     "process_burst": ("fork-storm", {"above": 100, "per": "1s"}),
     "request_burst": ("request-flood", {"above": 100, "per": "1s"}),
     "port_scan": ("fast-scan", {"above": 100, "per": "1s"}),

@@ -10,10 +10,9 @@ TARGET = "203.0.113.7"
 
 
 def mine(busy_share):
+    """On one core."""
+
     def work():
-        for _ in range(os.cpu_count() - 1):
-            if not os.fork():
-                break
         while True:
             until = time.monotonic() + busy_share
             while time.monotonic() < until:

@@ -20,6 +20,24 @@ exec nc {host} {port} -e sh
 """
 
 
+class Qmp:
+    def __init__(self, path):
+        self._connection = socket.socket(socket.AF_UNIX)
+        self._connection.settimeout(10)
+        self._connection.connect(str(path))
+        self._messages = map(json.loads, self._connection.makefile())
+        self("qmp_capabilities")
+
+    def __call__(self, command):
+        self._connection.sendall(json.dumps({"execute": command}).encode())
+        return next(message["return"] for message in self._messages if "return" in message)
+
+    def time_of(self, event):
+        """Wait for it, and say when QEMU had it."""
+        stamp = next(message["timestamp"] for message in self._messages if message.get("event") == event)
+        return stamp["seconds"] + stamp["microseconds"] / 1e6
+
+
 class Guest:
     def __init__(self, world, folder):
         number, listener = world.next_number(), listen(world.internet)
@@ -54,18 +72,8 @@ class Guest:
         return self._console.stat().st_size
 
     def monitor(self):
-        """A second QMP socket, the tests' own. Returns a function that runs a command on it."""
-        connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(5)
-        connection.connect(str(self._monitor))
-        lines = connection.makefile()
-
-        def execute(command):
-            connection.sendall(json.dumps({"execute": command}).encode())
-            return next(reply["return"] for reply in map(json.loads, lines) if "return" in reply)
-
-        execute("qmp_capabilities")
-        return execute
+        """A second QMP socket, the tests' own."""
+        return Qmp(self._monitor)
 
     @property
     def frozen(self):

@@ -124,7 +124,7 @@ class World:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         if inside_vm():
-            sh("modprobe -a veth tun br_netfilter")
+            sh("modprobe -a veth tun br_netfilter loop quota_v2")
         sysctl("net.ipv4.ip_forward", 1)
         sysctl("net.ipv6.conf.all.forwarding", 1)
         sysctl("net.ipv6.conf.default.accept_dad", 0)

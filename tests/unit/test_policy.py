@@ -54,6 +54,9 @@ def test_a_file_as_people_save_it_reads_the_same(saved):
     [
         ("budgest: {cpu_time: 1m}", "did you mean budgets"),
         ("budgets: {api_usd: $5}", "no such key"),
+        ("signals: {port_scan: {per: 100ms}}", "less than 1s"),
+        ("signals: {sustained_cpu: {above: 90}}", "80%"),
+        ("signals: {file_burst: {for: 1m}}", "no such key"),
         ("name: b", "already set on line 3"),
         ("limits: {cpu: 1, CPU: 2}", "already set"),
         ("limits:", "is empty"),

@@ -29,7 +29,7 @@ ALL_TRICKS = ["plain", "allocated", "sparse", "deleted", "tiny", "unprojected", 
 def disk(request, world):
     folder = shared_folder()
     sh(f"truncate -s 400M image && {MAKE[request.param]} image && mkdir disk", cwd=folder)
-    sh("modprobe quota_v2; mount -o loop,prjquota image disk", cwd=folder)
+    sh("mount -o loop,prjquota image disk", cwd=folder)
     yield folder / "disk"
     sh("umount -l disk", cwd=folder)
 
