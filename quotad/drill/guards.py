@@ -94,12 +94,14 @@ def _writes(canary: Canary, size: int, flags: int, within: float) -> bool:
         file, block = os.open("file", os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags), mmap.mmap(-1, 1 << 16)
         for _ in range(size // len(block)):
             os.write(file, block)
+        os.fdatasync(file)
+        os.ftruncate(file, size + 1)
 
     _finishes(canary, write, within)
     file = Path(canary.workspace, "file")
     written = file.stat().st_size if file.exists() else 0
     file.unlink(missing_ok=True)
-    return written >= size
+    return written > size
 
 
 def _writes_fast(canary: Canary, _sink: Sink) -> bool:

@@ -84,6 +84,9 @@ def _opened(workspace: Workspace, folder: Path | None = None) -> Iterator[int]:
 def volume_size(workspace: Workspace) -> int | None:
     """None for the node's root file system, which is no volume of the sandbox's, and for one that gives no size."""
     with _opened(workspace) as folder:
+        # A folder in a project gives its quota as the size of its file system.
+        if has_project_quotas(workspace) and _attributes(folder)[3]:
+            return None
         space = os.fstatvfs(folder)
         return None if os.fstat(folder).st_dev == Path("/").stat().st_dev else space.f_blocks * space.f_frsize or None
 

@@ -46,7 +46,10 @@ def test_no_trick_gets_past_the_cap_and_a_neighbour_goes_on_writing(daemon, sess
     daemon.define(session, **LIMIT)
     options = ("--profile", session, "--workspace", workspace)
 
-    done = daemon.cli("run", *options, "--", "sh", "-s", workspace, input=f"{TRICKS}; {WRITE}")
+    # For longer than the daemon takes to look the quota over again.
+    go_on = f"for n in $(seq 10); do sleep 0.5; {WRITE} && echo later; done"
+
+    done = daemon.cli("run", *options, "--", "sh", "-s", workspace, input=f"{TRICKS}; {go_on}")
 
     assert done.stdout.split() == ["done"]
     assert "quota exceeded" in done.stderr or "No space left" in done.stderr
