@@ -15,6 +15,7 @@ from tests.lab.daemon import HAIR_TRIGGER
 from tests.lab.receivers import Owner
 from tests.lab.services import StandIn, moto
 from tests.lab.world import eventually
+from tests.unit.test_docs import examples
 
 TOKEN = "ghs_aTokenThatMustNeverBeWrittenDown"
 
@@ -234,3 +235,14 @@ def test_a_refused_revocation_pages_until_someone_forgets_it(own_daemon, pagerdu
 
     assert daemon.credential_states("job") == ["forgotten"]
     eventually(lambda: not pagerduty.open)
+
+
+def test_the_launcher_in_the_manual_works(own_daemon, vault, box, monkeypatch):
+    daemon, token, names = own_daemon(issuers={"vault": vault.settings}).start(), vault.new_token(), {}
+    monkeypatch.setenv("QUOTAD_SOCKET", daemon.client.socket_path)
+    exec(examples("docs/launchers.md", "python")[0], names)
+
+    assert names["supervise"]("job", box.pid, token["accessor"], lambda: box.run("true"))
+
+    assert box.empty
+    eventually(lambda: not vault.accepts(token))
