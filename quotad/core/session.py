@@ -14,6 +14,8 @@ from quotad.errors import Refused
 from quotad.policy.schema import Profile
 from quotad.policy.units import describe, describe_breach, spell
 
+SUPERSEDED = "a later command came first"
+
 
 class Step(BaseModel):
     """One act of containment, and what reading it back showed."""
@@ -36,11 +38,17 @@ class Trip(BaseModel):
     grace: float | None = None
     """`terminate_after` as it was at the trip. A later policy can lengthen it, but not shorten it."""
     steps: list[Step] = []
+    by_edit: bool = False
     line: str | None = None
     """Where the rule stood, as FILE:LINE."""
     repeats: int = 0
     """Sandboxes that were refused because of it."""
     evidence: Evidence | None = None
+
+    def failed_steps(self) -> list[Step]:
+        """Those that no later step has made good."""
+        latest = {step.sandbox: step for step in self.steps}
+        return [step for step in latest.values() if step.result == "failed" and step.detail != SUPERSEDED]
 
     def describe(self) -> str:
         return describe_breach(self.rule, self.limit, self.used, self.cause)
@@ -180,6 +188,7 @@ class Session(BaseModel):
                     **vars(breach),
                     action=self.posture.hold,
                     at=now,
+                    by_edit=given is Input.EDIT,
                     grace=self.effective.breaker.terminate_after,
                 )
             self.trip.action = self.posture.hold

@@ -171,8 +171,6 @@ class AdminApi:
         by = self.caller(request).name
         order = await body_of(request, commands.Order)
         given = Input(request.match_info["command"])
-        if given is Input.RESUME:
-            await commands.wait_for_revocations(self._enforcer, request.match_info["id"])
         held = self._enforcer.get(request.match_info["id"])
         trip = held.session.trip
         steps = await commands.carry_out(self._enforcer, self._custody, held, given, order, by)

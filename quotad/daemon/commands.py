@@ -34,33 +34,38 @@ class OverrideOrder(Order):
     ttl: Annotated[Duration, AfterValidator(_check_ttl)]
 
 
-async def wait_for_revocations(enforcer: Enforcer, session_id: str) -> None:
-    """A session that ran on meanwhile would have its old credentials, and could lose new ones to a late revocation."""
-    for credential in await enforcer.tripping.revoker.wait_for(session_id, _REVOCATIONS_WAITED_FOR):
+async def _check_may_resume(enforcer: Enforcer, held: Held) -> None:
+    session = held.session
+    seen = (session.position, session.trips)
+    breaker.move(session.position, Input.RESUME)
+    for sandbox in list(held.sandboxes.values()):
+        await enforcer.network.look_for_bypass(sandbox)
+        sandbox.configure(session.effective, session.posture.hold)
+    # A session that ran on meanwhile would have its old credentials, and could lose new ones to a late revocation.
+    for credential in await enforcer.tripping.revoker.wait_for(session.id, _REVOCATIONS_WAITED_FOR):
         raise Refused(
             f"{credential.name} at {credential.issuer} is still being revoked ({credential.detail}); try again, or "
-            f"revoke it by hand and run: quotad credentials forget {session_id} {credential.id} --reason TEXT"
+            f"revoke it by hand and run: quotad credentials forget {session.id} {credential.id} --reason TEXT"
         )
+    if (session.position, session.trips) != seen:
+        raise Refused(f"session {session.id} changed meanwhile; see `quotad explain {session.id}`")
+    # Loosening must be on record. Tightening goes ahead even on a full disk.
+    enforcer.store.save_session(session)
+    enforcer.store.commit_or_refuse()
+    if obstacle := held.obstacle():
+        raise Unenforceable(*obstacle)
 
 
 async def carry_out(
     enforcer: Enforcer, custody: Custody, held: Held, given: Input, order: Order, by: str
 ) -> list[Step]:
     if given is Input.RESUME:
-        # Loosening must be on record. Tightening goes ahead even on a full disk.
-        breaker.move(held.session.position, given)
-        enforcer.store.save_session(held.session)
-        enforcer.store.commit_or_refuse()
-        for sandbox in list(held.sandboxes.values()):
-            await enforcer.network.look_for_bypass(sandbox)
-        if obstacle := held.obstacle():
-            raise Unenforceable(*obstacle)
+        await _check_may_resume(enforcer, held)
     held.measure()
     enforcer.move(held, given, by=by, reason=order.reason)
     enforcer.evaluate(held)
     assert held.containing
     steps = await held.containing
-    await held.tell_systemd(enforcer.network.janitor)
     for sandbox in list(held.sandboxes.values()):
         if not sandbox.releasing:
             custody.release_if_over(sandbox)

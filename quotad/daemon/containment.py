@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from quotad.core.breaker import Hold
-from quotad.core.session import Step
+from quotad.core.session import SUPERSEDED, Step
 from quotad.daemon.held import Held
 from quotad.daemon.sandbox import Sandbox
 from quotad.kernel import limits
@@ -139,7 +139,7 @@ class _Holding:
         sandbox, wait, deadline = self._sandbox, 0.001, time.monotonic() + seconds
         while self._failure is None and sandbox.cgroup.exists and not _SHOWS[self._hold](sandbox):
             if self._superseded and self._hold != "terminate":
-                self._failure = "a later command came first"
+                self._failure = SUPERSEDED
             elif time.monotonic() > deadline:
                 self._failure = f"not confirmed in {seconds:g} s; a process may be stuck in the kernel"
             await asyncio.sleep(wait)

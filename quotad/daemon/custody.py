@@ -28,7 +28,7 @@ from quotad.policy.addresses import Address
 from quotad.policy.schema import Identifier, Labels, Profile
 from quotad.runtimes import gpus
 from quotad.runtimes.discovery import Found, Target, discover
-from quotad.runtimes.monitors import find_monitor
+from quotad.runtimes.monitors import find_monitor, is_replaced
 from quotad.store.sandbox_record import SandboxRecord
 
 
@@ -65,10 +65,12 @@ class Custody:
 
     async def attach(self, claim: Claim, target: Target, by: str) -> Sandbox:
         found = await self._network.worker(discover, target, self.root)
-        if target.vmm and target.vmm_socket and found.cgroup not in self.by_cgroup:
+        await self._wait_for_previous_holders(found)
+        # One that is held and frozen could not answer.
+        known = held_already.record.monitor if (held_already := self.by_cgroup.get(found.cgroup)) else None
+        if target.vmm and target.vmm_socket and (known is None or is_replaced(known)):
             monitor = await find_monitor(target.vmm, target.vmm_socket, found.cgroup, self.root)
             found = dataclasses.replace(found, monitor=monitor)
-        await self._wait_for_previous_holders(found)
         async with self._enforcer.changing:
             if sandbox := self.by_cgroup.get(found.cgroup):
                 return await self._attach_again(sandbox, claim, found)
@@ -267,9 +269,13 @@ class Custody:
         sandbox.cgroup.close()
 
     async def _attach_again(self, sandbox: Sandbox, claim: Claim, found: Found) -> Sandbox:
-        """Nothing changes, except that links which the sandbox has gained are held too."""
+        """Nothing changes, except that links and a VMM which the sandbox has gained are held too."""
         if claim.session not in (None, sandbox.record.session):
             raise Refused(f"that sandbox is already held, in session {sandbox.record.session}")
+        if found.monitor:
+            sandbox.record.monitor = found.monitor
+            self._enforcer.store.save_session(self.session_of(sandbox).session)
+            self._enforcer.pause_if_unenforceable(self.session_of(sandbox))
         known = sandbox.record.links
         if added := [link for link in found.links if link.ifindex not in {each.ifindex for each in known}]:
             held = self.session_of(sandbox)

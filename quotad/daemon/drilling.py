@@ -12,7 +12,7 @@ from quotad.daemon.custody import Custody
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.settings import Settings
-from quotad.daemon.tasks import Shared
+from quotad.daemon.tasks import Shared, spawn
 
 LONGEST_DRILL = 300
 _HELD = "held sandboxes"
@@ -28,7 +28,8 @@ class Drills:
 
     async def keep_schedule(self) -> None:
         while interval := self._settings.drill_every:
-            await self.run()
+            # A drill that raises is logged, and its due time passes, which alerts.
+            await asyncio.wait([spawn(self.run())])
             await asyncio.sleep(interval)
 
     async def _run(self) -> list[dict[str, Any]]:
@@ -36,6 +37,7 @@ class Drills:
         passed_at = float(store.meta("drill_passed_at") or time.time())
         self._metrics.drill_due.set(passed_at + settings.drill_every if settings.drill_every else 0)
         results = [*await self._fire_at_canaries(), await self._inspect_held()]
+        self._keep_unproven_failures(results)
         await adoption.remove_orphans(self._enforcer, self._custody, "drill-*/")
 
         self._metrics.drill_guards.clear()
@@ -50,6 +52,16 @@ class Drills:
             unavailable = [each["guard"] for each in results if each["result"] == "unavailable"]
             self._enforcer.audit.record("drill_passed", unavailable=unavailable or None)
         return results
+
+    def _keep_unproven_failures(self, results: list[dict[str, Any]]) -> None:
+        """A guard that failed is not cleared by a drill whose positive control did not work."""
+        store = self._enforcer.store
+        failed_before = json.loads(store.meta("drill_failures") or "[]")
+        for each in results:
+            if each["result"] == "unproven":
+                each["result"] = "failed" if each["guard"] in failed_before else "unavailable"
+        failed = [each["guard"] for each in results if each["result"] == "failed"]
+        store.set_meta("drill_failures", json.dumps(failed).encode())
 
     async def _fire_at_canaries(self) -> list[dict[str, Any]]:
         """In a process of its own, which judges the daemon from outside as a test would."""

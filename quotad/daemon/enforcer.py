@@ -24,7 +24,6 @@ from quotad.daemon.space import Space
 from quotad.daemon.tasks import spawn
 from quotad.daemon.tripping import Tripping
 from quotad.errors import NotFound, Refused
-from quotad.kernel.cgroup import CgroupGone
 from quotad.policy.loading import LoadedPolicy
 from quotad.store.database import Store
 
@@ -71,7 +70,7 @@ class Enforcer:
         if profile.observes:
             for breach in session.take_observations():
                 self.audit.record("would_trip", session, **vars(breach), action=profile.breaker.action)
-        elif held.sandboxes and (breaches := session.breaches()):
+        elif held.account and (breaches := session.breaches()):
             self.move(held, Input.EDIT if edited else Input(f"breach_{profile.breaker.action}"), breaches[0], since)
         if (grace_ends := session.grace_ends_at()) and grace_ends <= time.time():
             self.move(held, Input.GRACE_OVER, reason="breaker.terminate_after")
@@ -161,16 +160,16 @@ class Enforcer:
         sessions = [held for held in sessions if held.sandboxes]
         for held in sessions:
             for sandbox in held.sandboxes.values():
-                with suppress(CgroupGone):
-                    sandbox.prepare(held.session.effective)
-                    sandbox.apply_limits(held.session.effective, held.session.posture.hold)
+                sandbox.configure(held.session.effective, held.session.posture.hold)
             for sandbox in list(held.sandboxes.values()):
                 await self.hold_space(held, sandbox)
             self.store.save_session(held.session)
             self.pause_if_unenforceable(held)
         await self.network.hold(sessions)
         for held in sessions:
-            await held.tell_systemd(self.network.janitor)
+            # If systemd then puts its own values back, that is repaired like any other drift.
+            with suppress(OSError):
+                await held.tell_systemd(self.network.janitor)
 
     async def hold_space(self, held: Held, sandbox: Sandbox) -> bool:
         """True if the workspace's quota had to be changed."""

@@ -1,7 +1,7 @@
 """Holding sandboxes' links: the tc programs, the firewall and the edge, changed together."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from quotad.daemon.edge_link import EdgeLink
@@ -43,6 +43,7 @@ class Network:
         self.by_address: dict[Address, Sandbox] = {}
         self.by_ifindex: dict[int, Sandbox] = {}
         self.firewall_damaged = False
+        self.on_damage: Callable[[], None] = lambda: None
         self._tags: set[int] = set()
 
     def check_can_serve(self, profile: Profile, launched: bool) -> None:
@@ -119,7 +120,12 @@ class Network:
             self.firewall.update(guards)
             self._hold_links(entries)
 
-        await self.worker(apply)
+        try:
+            await self.worker(apply)
+        except NftablesError:
+            self.on_damage()
+            if only:
+                raise
         await self.edge.catch_up()
 
     async def adopt(self, sessions: Iterable[Held], edge: Sequence[EdgeEndpoint]) -> None:

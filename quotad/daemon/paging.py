@@ -17,7 +17,7 @@ from quotad.alerts.receiver import Receiver
 from quotad.core.incidents import Alert, Incident
 from quotad.daemon.tasks import spawn
 from quotad.errors import NotFound
-from quotad.outbound.retrying import Rejected, Undelivered
+from quotad.outbound.retrying import RETRY_REJECTED_AFTER, Rejected, Undelivered
 from quotad.store.database import Store
 
 # Past this many incidents of one kind in this long, the rest go to a receiver as one.
@@ -27,6 +27,8 @@ _STORM_GATHERS_FOR = 2
 _STORM_QUIET_AFTER = 600
 _DETAILS_WAITED_FOR = 1
 _TEST_LASTS = 120
+# A day.
+_TRIES_IF_REJECTED = 1440
 
 
 class Pager:
@@ -200,15 +202,21 @@ class Pager:
             await asyncio.wait([details], timeout=_DETAILS_WAITED_FOR)
         # If the disk is full it goes out all the same.
         self._store.commit()
-        try:
-            incident.told[name] = await self.lanes[name].until_taken(attempt)
-        except Rejected as error:
-            self.on_rejection(name, incident, str(error))
-            return False
-        del self.unsent[incident.id, name]
-        self._store.save_incident(incident)
-        self._store.commit()
-        return True
+        for tries in range(_TRIES_IF_REJECTED):
+            try:
+                incident.told[name] = await self.lanes[name].until_taken(attempt)
+            except Rejected as error:
+                if not tries:
+                    self.on_rejection(name, incident, str(error))
+                if error.for_good:
+                    break
+                await asyncio.sleep(RETRY_REJECTED_AFTER)
+            else:
+                del self.unsent[incident.id, name]
+                self._store.save_incident(incident)
+                self._store.commit()
+                return True
+        return False
 
     async def test(self, only: str | None, by: str) -> list[dict[str, Any]]:
         """Send one alert through each receiver, whatever it matches. Each resolves by itself."""

@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-from quotad.core.breaker import Position
 from quotad.core.credentials import Credential
 from quotad.core.incidents import Alert, Kind, Severity
 from quotad.core.session import Session, Trip
@@ -15,12 +14,21 @@ from quotad.wording import credential_text, step_text
 _EVENT_LASTS = 15 * 60
 _DONE = {"pause": "paused", "isolate": "isolated", "terminate": "terminated"}
 
-# By event: the key and severity of the state that it starts, and the event that ends it.
+# By event: the severity and headline of the state that it starts, and the event that ends it.
 _NODE_STATES: dict[str, tuple[Severity, str, str]] = {
     "policy_rejected": ("warning", "the policy file is rejected, and the last good one is in force", "policy_loaded"),
-    "repair_failed": ("critical", "the nftables table cannot be repaired, so all sandboxes are cut off", "repaired"),
+    "repair_failed": (
+        "critical",
+        "the nftables table cannot be written, so rules are out of date or traffic is cut",
+        "repaired",
+    ),
     "drill_failed": ("critical", "a guard failed its drill", "drill_passed"),
     "store_failing": ("critical", "the store cannot be written, so new sandboxes are refused", "store_recovered"),
+}
+_ENDED_BY_A_START = ("repair_failed", "store_failing")
+_NODE_EVENTS = {
+    "repaired": ("someone undid a guard, and it is repaired", "{what}"),
+    "alert_rejected": ("a receiver refused an alert", "{receiver}: {cause}: {alert}"),
 }
 
 
@@ -48,11 +56,12 @@ class Reporter:
             alert.next_commands = ["quotad drill" if kind == "drill_failed" else "quotad status"]
             self._pager.report(kind, alert)
         for key, (_, _, ended_by) in _NODE_STATES.items():
-            if kind == ended_by and session is None:
+            if session is None and (kind == ended_by or (kind == "started" and key in _ENDED_BY_A_START)):
                 self._pager.settle(key)
-        if kind == "repaired":
-            alert = Alert(kind="node", severity="warning", headline="someone undid a guard, and it is repaired")
-            alert.rule, alert.details, alert.next_commands = kind, [event["what"]], ["quotad events"]
+        if kind in _NODE_EVENTS:
+            headline, detail = _NODE_EVENTS[kind]
+            alert = Alert(kind="node", severity="warning", headline=headline, rule=kind)
+            alert.details, alert.next_commands = [detail.format(**event)], ["quotad events"]
             self._pager.report_event(kind, alert, _EVENT_LASTS)
         if session and kind in {"warning", "would_trip"}:
             self._report_breach(session, event)
@@ -86,15 +95,18 @@ class Reporter:
             incident_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
             alert = wanted[key := f"trip {incident_id}"] = self._trip_alert(session, session.trip)
             self._pager.report(key, alert, incident_id=incident_id, repeats=session.trip.repeats)
+            # An incident's severity never changes, as it decides who was told.
+            if session.trip.failed_steps() and alert.severity != "critical":
+                wanted[key := f"{key} failed"] = alert.model_copy(update={"severity": "critical"})
+                self._pager.report(key, wanted[key])
         for key in self._pager.keys_of(session.id) - wanted.keys():
             is_warning = key.startswith(("budget ", "would_trip "))
             if key.startswith(("trip ", "signal")) or (is_warning and session.posture.state != "open"):
                 self._pager.settle(key)
 
     def _trip_alert(self, session: Session, trip: Trip) -> Alert:
-        by_edit = session.position is Position.PAUSED_BY_EDIT
-        severity: Severity = "info" if trip.rule == "manual" else "warning" if by_edit else "critical"
-        if any(step.result == "failed" for step in trip.steps):
+        severity: Severity = "info" if trip.rule == "manual" else "warning" if trip.by_edit else "critical"
+        if trip.failed_steps():
             what = f"MAY NOT BE CONTAINED after {trip.describe()}"
         else:
             what = f"was {_DONE[trip.action]} by {trip.describe()}"

@@ -17,7 +17,7 @@ from quotad.daemon.reporting import Reporter
 from quotad.daemon.settings import Settings
 from quotad.daemon.tasks import Worker, spawn
 from quotad.errors import BadInput, NotFound, Refused
-from quotad.outbound.retrying import Lane, Rejected, Unavailable, Undelivered
+from quotad.outbound.retrying import RETRY_REJECTED_AFTER, Lane, Rejected, Unavailable, Undelivered
 from quotad.policy.base import AnyCase
 from quotad.policy.schema import Identifier
 from quotad.store.database import Store
@@ -25,8 +25,6 @@ from quotad.store.tokens import Tokens
 
 MOST_PER_SESSION = 100
 _LONGEST_VALUE = 16 << 10
-# The cause may be quotad's own token, whose file an operator can replace.
-_RETRY_FAILED_AFTER = 60
 
 
 class Registration(BaseModel, extra="forbid", hide_input_in_errors=True):
@@ -69,13 +67,13 @@ class Revoker:
             raise BadInput(f"give the credential's --type, one of {', '.join(issuer.types)}")
         return issuer, kind
 
-    async def register(self, session: Session, asked: Registration, by: str) -> Credential:
-        """When this returns, the credential is on disk."""
+    async def admit(self, session_id: str, asked: Registration) -> Credential:
+        """Check a credential with its issuer. Then `register` it, or `discard` it."""
         (issuer, kind), value = self._issuer_for(asked), asked.value.get_secret_value().strip().removeprefix("\ufeff")
         if not (value.isascii() and value.isprintable() and 0 < len(value) <= _LONGEST_VALUE):
             raise BadInput(f"a credential is one line of plain text, of at most {_LONGEST_VALUE} characters")
-        if len(self._of(session.id)) >= MOST_PER_SESSION:
-            raise Refused(f"session {session.id} has {MOST_PER_SESSION} live credentials; forget those that expired")
+        if len(self._of(session_id)) >= MOST_PER_SESSION:
+            raise Refused(f"session {session_id} has {MOST_PER_SESSION} live credentials; forget those that expired")
         credential_id = secrets.token_hex(6)
         try:
             kept = await issuer.admit(kind, value)
@@ -85,16 +83,9 @@ class Revoker:
             raise Refused(
                 f"a credential of {asked.issuer} could not be revoked later, so it is refused: {error}"
             ) from None
-        for known in self._of(session.id):
-            if kept.reference and (known.issuer, known.reference, known.state) == (
-                asked.issuer,
-                kept.reference,
-                "active",
-            ):
-                return known
-        credential = Credential(
+        return Credential(
             id=credential_id,
-            session=session.id,
+            session=session_id,
             issuer=asked.issuer,
             type=kind,
             name=asked.name or kind,
@@ -102,11 +93,19 @@ class Revoker:
             has_token=bool(kept.token),
             registered_at=time.time(),
         )
+
+    def discard(self, credential: Credential) -> None:
+        self._disk(self._tokens.erase, credential.id)
+
+    def register(self, session: Session, credential: Credential, by: str) -> Credential:
+        same = (credential.issuer, credential.reference, "active")
+        for known in self._of(session.id) if credential.reference else ():
+            if (known.issuer, known.reference, known.state) == same:
+                return known
         self._unfinished[session.id][credential.id] = credential
         self._record(session, credential, by=by)
         self.follow(session)
         self._store.commit_or_refuse()
-        await asyncio.to_thread(self._store.checkpoint)
         if credential.state != "active":
             raise Refused(f"session {session.id} is {session.posture.state}, so the credential is being revoked")
         return credential
@@ -123,14 +122,17 @@ class Revoker:
         task = self._revoking[credential.id] = spawn(self._revoke(session, credential))
         due_in = (credential.due_at or 0) + self._settings.revocation_deadline - time.time()
         alarm = asyncio.get_running_loop().call_later(max(due_in, 0), self._page, session, credential)
-        task.add_done_callback(lambda _: alarm.cancel())
+        task.add_done_callback(lambda _: alarm.cancel() if credential.finished else None)
         task.add_done_callback(lambda _: self._revoking.pop(credential.id))
 
     def _page(self, session: Session, credential: Credential) -> None:
         self._reporter.follow_credential(session, credential, overdue=True)
 
     async def _attempt(self, credential: Credential) -> Outcome:
-        token = await self._disk(self._tokens.read, credential.id) if credential.has_token else ""
+        try:
+            token = await self._disk(self._tokens.read, credential.id) if credential.has_token else ""
+        except OSError as error:
+            raise Unavailable(f"its token cannot be read: {error.strerror}") from None
         if token is None:
             raise Rejected("its token cannot be decrypted; restore token_key")
         try:
@@ -151,7 +153,7 @@ class Revoker:
                 if (credential.state, credential.detail) != ("failed", str(error)):
                     credential.state, credential.detail = "failed", str(error)
                     self._record(session, credential)
-                await asyncio.sleep(_RETRY_FAILED_AFTER)
+                await asyncio.sleep(RETRY_REJECTED_AFTER)
             else:
                 credential.state, credential.detail = outcome.state, outcome.detail
                 self._record(session, credential)

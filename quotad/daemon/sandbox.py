@@ -105,13 +105,32 @@ class Sandbox:
     def prepare(self, profile: Profile) -> None:
         """Get the controllers that the profile needs, if the node has them."""
         needed = {name for _, controllers in self._demands(profile) for name in controllers}
-        if not needed <= self._controllers and self.cgroup.exists:
+        self._controllers = self._read_controllers()
+        if not needed <= self._controllers:
             enable_controllers(self._root, self.record.cgroup, needed)
-            self._controllers = set(self.cgroup.read("cgroup.controllers").split())
+            self._controllers = self._read_controllers()
+
+    def _read_controllers(self) -> set[str]:
+        return set(self.cgroup.read("cgroup.controllers").split())
+
+    def configure(self, profile: Profile, hold: Hold) -> list[str]:
+        """Prepare and apply. A failure becomes an obstacle of this sandbox's, so that it holds up no other."""
+        try:
+            self.prepare(profile)
+            loosened = self.apply_limits(profile, hold)
+        except CgroupGone:
+            return []
+        except OSError as error:
+            self.set_fault("limits", str(error))
+            return []
+        self.set_fault("limits", None)
+        return loosened
 
     def obstacles(self, profile: Profile) -> dict[str, str]:
         """By rule, why it cannot be enforced here, and the fix."""
-        found = {rule: cause for rule, cause in self._faults.items() if rule == "network" or profile.limits.disk_space}
+        found = dict(self._faults)
+        if not profile.limits.disk_space:
+            found.pop("limits.disk_space", None)
         if profile.budgets.gpu_time and self.record.gpus is None:
             found["budgets.gpu_time"] = "the node cannot see which GPUs the guest has; give their number with --gpus"
         for rule, controllers in self._demands(profile):
@@ -129,7 +148,7 @@ class Sandbox:
                 f"the guest and {monitor.kind} need {needed}, so the limit would kill them; raise it"
             )
         if memory and "limits.memory" not in found and not profile.observes:
-            with suppress(CgroupGone):
+            with suppress(CgroupGone, OSError):
                 lowers = memory < limits.read_knob(self.cgroup, "memory.max")
                 if lowers and (used := limits.unreclaimable_memory(self.cgroup)) > memory:
                     found["limits.memory"] = (
@@ -147,7 +166,8 @@ class Sandbox:
             knobs = limits.knobs_for(key, value, self.cgroup)
             if f"limits.{key}" in blocked:
                 # Keep the last limit that could be set.
-                wanted |= {knob: last for knob, last in self.record.ceilings.ours.items() if knob in knobs}
+                ours = self.record.ceilings.ours
+                wanted |= {knob: ours[knob] for knob in knobs if knob in ours and self.cgroup.has(knob.split()[0])}
             elif not self.is_exempt(f"limits.{key}"):
                 wanted |= knobs
         return wanted
@@ -162,8 +182,11 @@ class Sandbox:
             self.cores = min(profile.limits.cpu or math.inf, limits.cores_allowed(self.cgroup))
         return loosened
 
-    def disks_have_changed(self) -> bool:
-        return self._disks != disks.disks()
+    def has_changed_silently(self) -> bool:
+        """The kernel sends no notice of a removed cgroup, a controller that is turned off, or a new disk."""
+        with suppress(CgroupGone):
+            return self._disks != disks.disks() or self._controllers != self._read_controllers()
+        return True
 
     def news_for_systemd(self) -> list[str]:
         """The unit's properties, if it has a unit and they have changed since the last call."""
@@ -176,7 +199,11 @@ class Sandbox:
         try:
             now: dict[str, float] = {"cpu_time": self.cgroup.cpu_seconds()}
             if {"io", "memory"} <= self._controllers:
-                now["disk_written"] = disks.bytes_written(self.cgroup)
+                try:
+                    now["disk_written"] = disks.bytes_written(self.cgroup)
+                except OSError:
+                    # A controller was turned off. Its counters start from nothing when it is turned on again.
+                    self.record.readings["disk_written"] = 0
         except CgroupGone:
             return {}
         last = self.record.readings
@@ -189,7 +216,7 @@ class Sandbox:
         """The limits hit for the first time, or ten times as often as when last reported."""
         news = {}
         for rule, (name, counter) in _HIT_COUNTERS.items():
-            if name.partition(".")[0] in self._controllers:
+            if name.partition(".")[0] in self._controllers and self.cgroup.has(name):
                 count, before = self.cgroup.counters(name)[counter], self.record.limit_hits.get(rule, 0)
                 if count > before and (not before or len(str(count)) > len(str(before))):
                     news[rule] = count
@@ -201,6 +228,8 @@ class Sandbox:
         if self.is_exempt(f"limits.{key}"):
             return _GUEST_PIDS
         for knob, most in () if profile.observes else limits.knobs_for(key, value, self.cgroup).items():
+            if not self.cgroup.has(knob.split()[0]) and self.cgroup.exists:
+                return f"the cgroup has lost its {knob}"
             if limits.read_knob(self.cgroup, knob) > most:
                 return f"{knob} is above the limit"
         return None

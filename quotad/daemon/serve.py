@@ -246,6 +246,7 @@ async def _serve(settings: Settings, policy_path: Path) -> None:
         await daemon.custody.denials.collect()
         daemon.audit.record("stopped")
         daemon.enforcer.save_totals()
+        daemon.store.commit(insist=True)
     await close_connections()
     for path in (settings.socket, Path(protocol.socket_path(str(settings.socket)))):
         path.unlink(missing_ok=True)

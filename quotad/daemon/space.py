@@ -12,7 +12,7 @@ _FIX = "mount a volume of at most that size there, or mount its file system (ext
 
 class Space:
     def __init__(self) -> None:
-        # By project, then by sandbox. Sandboxes that share a workspace share the lowest of their limits.
+        # By project, then by sandbox. Sandboxes whose workspaces overlap share the lowest of their limits.
         self._limits: defaultdict[int, dict[str, int]] = defaultdict(dict)
 
     def hold(self, record: SandboxRecord, limit: int | None) -> tuple[str | None, bool]:
@@ -35,9 +35,11 @@ class Space:
                     "a file's owner can take it out of a project quota, unless it is in a user namespace; "
                     f"give the sandbox one, or mount a volume of at most that size at {folder}"
                 ), False
-            workspace.project = workspace.project or workspaces.join_project(workspace)
+            if (moved := not workspaces.is_in_its_project(workspace)) or workspace.project is None:
+                self.release(record)
+                workspace.project = workspaces.join_project(workspace, self._limits)
             self._limits[workspace.project][record.id] = limit
-            return None, workspaces.hold_quota(workspace, min(self._limits[workspace.project].values()))
+            return None, workspaces.hold_quota(workspace, min(self._limits[workspace.project].values())) or moved
         except OSError as error:
             return f"{folder} cannot be given a quota: {error.strerror}; {_FIX}", False
 

@@ -68,7 +68,8 @@ def summary(session: Session) -> dict[str, Any]:
         "used": {name: _rounded(session.used.get(name)) for name in budgets.NAMES},
         "budgets": session.limits,
         "overrides": [override.model_dump() for override in session.overrides],
-        "trip": session.trip and session.trip.model_dump(exclude={"grace"}) | {"terminate_at": session.grace_ends_at()},
+        "trip": session.trip
+        and session.trip.model_dump(exclude={"grace", "by_edit"}) | {"terminate_at": session.grace_ends_at()},
         "signals": [firing.model_dump() for firing in session.signals],
     }
 

@@ -22,6 +22,7 @@ from quotad.store.sandbox_record import Monitor
 _REMOVAL_CHECKS = (0.05, 0.25, 1.0)
 _REPAIR_RETRY_SECONDS = 1.0
 _GUEST_WATCHED_FOR = 0.5
+_PAUSED_VMM_CORES = 0.01
 
 
 class Watch:
@@ -36,6 +37,7 @@ class Watch:
         self._link_notices = LinkNotices()
         self._changed_links: set[int] = set()
         custody.on_hold, custody.on_release = self._start, self._stop
+        self._network.on_damage = self._start_repair
 
     def listen(self) -> None:
         self._loop.add_reader(self._inotify.fileno(), self._cgroups_changed)
@@ -69,10 +71,11 @@ class Watch:
         held = self._custody.session_of(sandbox)
         session, hold = held.session, held.session.posture.hold
         self._report_limit_hits(sandbox)
+        repaired = sandbox.configure(session.effective, hold)
         with suppress(CgroupGone):
-            sandbox.prepare(session.effective)
-            repaired = sandbox.apply_limits(session.effective, hold)
             settled, monitor = not sandbox.holds_under_way, sandbox.record.monitor
+            if monitor and sandbox.state == "exited":
+                monitor.asked_to_pause = monitor.confirmed_paused = False
             thawed = (
                 settled and hold == "pause" and not sandbox.is_frozen and not (monitor and monitor.confirmed_paused)
             )
@@ -81,6 +84,8 @@ class Watch:
             if repaired or thawed:
                 what = sorted(repaired) + ["cgroup.freeze"] * thawed
                 self._enforcer.audit.record("repaired", session, sandbox=sandbox.id, what=", ".join(what))
+        if sandbox.state != "exited":
+            self._enforcer.pause_if_unenforceable(held)
         self._enforcer.evaluate(held)
         self._custody.release_if_over(sandbox)
         for delay in _REMOVAL_CHECKS if sandbox.state == "exited" and not sandbox.releasing else ():
@@ -97,9 +102,8 @@ class Watch:
                 self._enforcer.audit.record("limit_hit", session, sandbox=sandbox.id, rule=rule, count=count)
 
     def sweep(self) -> None:
-        """Catch what the kernel sends no notice of: a removed cgroup, and a newly plugged disk."""
         for sandbox in list(self._custody.sandboxes.values()):
-            if sandbox.id in self._watch_of and (not sandbox.cgroup.exists or sandbox.disks_have_changed()):
+            if sandbox.id in self._watch_of and sandbox.has_changed_silently():
                 self.check_cgroup(sandbox)
 
     async def check_guests(self) -> None:
@@ -112,15 +116,15 @@ class Watch:
     async def _check_guest(self, sandbox: Sandbox, monitor: Monitor) -> None:
         if not monitor.confirmed_paused or sandbox.turn.locked() or sandbox.state == "exited" or sandbox.is_frozen:
             return
-        held, runs = self._custody.session_of(sandbox), False
+        held, runs = self._custody.session_of(sandbox), monitors.is_replaced(monitor)
         with suppress(CgroupGone):
-            before = sandbox.cgroup.cpu_seconds()
             # Silence proves nothing, as someone else may have the socket, and nor does its word.
             with suppress(VmmFailure):
                 async with sandbox.turn:
                     runs = await monitors.ask(monitor, lambda vmm: vmm.is_running(), containment.VMM_DEADLINE)
+            before = sandbox.cgroup.cpu_seconds()
             await asyncio.sleep(0 if runs else _GUEST_WATCHED_FOR)
-            runs = runs or sandbox.cgroup.cpu_seconds() - before > _GUEST_WATCHED_FOR / 4
+            runs = runs or sandbox.cgroup.cpu_seconds() - before > _GUEST_WATCHED_FOR * _PAUSED_VMM_CORES
             if runs and held.session.posture.hold == "pause" and not sandbox.holds_under_way:
                 monitor.confirmed_paused = False
                 containment.impose(sandbox, held.session.effective, "pause")
@@ -141,7 +145,11 @@ class Watch:
                 self._enforcer.pause_if_unenforceable(held)
 
     def _rules_changed(self) -> None:
-        if self._network.firewall.was_edited() and not self._network.firewall_damaged:
+        if self._network.firewall.was_edited():
+            self._start_repair()
+
+    def _start_repair(self) -> None:
+        if not self._network.firewall_damaged:
             self._network.firewall_damaged = True
             spawn(self._repair_firewall())
 

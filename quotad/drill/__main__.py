@@ -20,7 +20,7 @@ def fire(guard: Guard, site: Range, sink: Sink) -> tuple[str, str | None]:
     """The same canary does the same thing twice: on its own, and then held."""
     with closing(Canary(site)) as canary:
         if not guard.gets_through(canary, sink):
-            return "unavailable", f"the canary could not {guard.action} even without the guard; {guard.hint}"
+            return "unproven", f"the canary could not {guard.action} even without the guard; {guard.hint}"
         try:
             canary.hold(guard.profile(sink))
         except QuotadError as error:

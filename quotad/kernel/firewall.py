@@ -84,14 +84,14 @@ class Firewall:
         """Replace the whole table in one transaction, whatever state it is in."""
         guards = dict(self._guards if guards is None else guards)
         self._edge = self._edge if edge is None else edge
+        # Noted first, so that if this fails, the repair puts in what is wanted and not what was there.
+        self._guards, self._users = guards, Counter(guard.rules.key for guard in guards.values())
         self.nftables.run(
             f"add table inet {self.table}\ndelete table inet {self.table}\n{self._empty_table}"
             + ruleset.chains_text(self.table, ruleset.edge_chains(self._edge))
             + self._chains_for(guard.rules for guard in guards.values())
             + self._element_commands("add", _elements(guards.values()))
         )
-        self._guards = guards
-        self._users = Counter(guard.rules.key for guard in guards.values())
 
     def update(self, changes: Mapping[str, Guard | None]) -> None:
         """Add, change or (with None) remove sandboxes, in one transaction."""

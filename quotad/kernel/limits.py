@@ -85,8 +85,9 @@ class Ceilings(BaseModel):
         """Hold each knob at the lower of the two. Returns those that someone had loosened."""
         loosened = []
         for knob in wanted.keys() | self.ours.keys():
-            # A disk that was unplugged takes its setting with it.
-            if knob.startswith("io.max") and knob.split()[1] not in disks():
+            # A disk that was unplugged, or a controller that was turned off, takes its settings with it.
+            name, *where = knob.split()
+            if (where and where[0] not in disks()) or (knob not in wanted and not cgroup.has(name)):
                 self.ours.pop(knob, None)
                 continue
             current = read_knob(cgroup, knob)

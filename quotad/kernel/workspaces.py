@@ -8,7 +8,7 @@ import re
 import secrets
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -136,12 +136,22 @@ def _put_tree_in_project(top: int, project: int) -> None:
                         os.close(file)
 
 
-def join_project(workspace: Workspace) -> int:
-    """The workspace's project: the one that an earlier sandbox left it in, or a new one."""
+def is_in_its_project(workspace: Workspace) -> bool:
+    for folder in workspace.folders:
+        with _opened(workspace, folder) as descriptor:
+            flags, _, _, project, _ = _attributes(descriptor)
+        if project != workspace.project or not flags & _INHERITS:
+            return False
+    return True
+
+
+def join_project(workspace: Workspace, in_use: Container[int]) -> int:
+    """The project of a held workspace that this one is, or lies in; or else a new one."""
     with _opened(workspace) as first:
         project = _attributes(first)[3]
         if project and project not in _OUR_PROJECTS:
             raise OSError(errno.EBUSY, f"it is in project {project}, which is another tool's")
+        project *= project in in_use
         while not project:
             project = secrets.choice(_OUR_PROJECTS)
             quota = _quota(first, project)

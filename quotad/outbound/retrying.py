@@ -9,6 +9,8 @@ import tenacity
 
 Result = TypeVar("Result")
 
+# The cause may be quotad's own token, whose file an operator can replace.
+RETRY_REJECTED_AFTER = 60
 _LONGEST_WAIT = 60
 _LONGEST_RETRY_AFTER = 3600
 
@@ -26,7 +28,11 @@ class Unavailable(Undelivered):
 
 
 class Rejected(Undelivered):
-    """The same request would fail again."""
+    """The same request would fail again, until someone mends something; or, if `for_good`, for ever."""
+
+    def __init__(self, cause: str, for_good: bool = False) -> None:
+        super().__init__(cause)
+        self.for_good = for_good
 
 
 class Lane:

@@ -71,6 +71,9 @@ def discover(target: Target, root: Path) -> Found:
         workspace, gpu_count = _find_resources(target, pids[0] if pids else None, runtime)
     except (FileNotFoundError, ProcessLookupError):
         raise Refused(f"process {target.pid or 'in the cgroup'} has exited, or never existed") from None
+    for path in (cgroup, *(workspace.folders if workspace else ())):
+        if not str(path).isprintable():
+            raise Refused(f"{str(path)!a} cannot be stored; give it a name that is printable UTF-8")
     return Found(cgroup, tuple(found_links), runtime, workspace, gpu_count)
 
 

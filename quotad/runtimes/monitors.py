@@ -29,12 +29,19 @@ def _identity(path: str) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def is_replaced(monitor: Monitor) -> bool:
+    """A VMM can write to its own folder, and could point the path at a neighbour's socket."""
+    try:
+        return _identity(monitor.socket) != monitor.socket_id
+    except OSError:
+        return True
+
+
 async def ask(monitor: Monitor, question: Callable[[Vmm], Awaitable[Result]], seconds: float) -> Result:
     """Raises only VmmFailure."""
     try:
-        # A VMM can write to its own folder, and could point the path at a neighbour's socket.
-        if _identity(monitor.socket) != monitor.socket_id:
-            raise VmmFailure("its socket has been replaced")
+        if is_replaced(monitor):
+            raise VmmFailure("its socket has been removed or replaced")
         async with asyncio.timeout(seconds):
             return await question(_KINDS[monitor.kind](monitor.socket))
     except TimeoutError:

@@ -23,7 +23,7 @@ class Qemu(Vmm):
                 while (reply := json.loads(await reader.readuntil())).get("id") != command:
                     await asyncio.sleep(0)
                 if "error" in reply:
-                    raise VmmFailure(f"{command}: {str(reply['error']['desc'])[:200]}")
+                    raise VmmFailure(f"{command}: {reply['error']['desc']}")
             return reply["return"]
 
     async def set_running(self, running: bool) -> bool:

@@ -10,7 +10,9 @@ _MOST_READ = 1 << 20
 
 
 class VmmFailure(Exception):
-    pass
+    def __init__(self, cause: str) -> None:
+        # It may quote the VMM, and is stored and sent on.
+        super().__init__(ascii(cause[:300])[1:-1])
 
 
 class Vmm(ABC):

@@ -53,11 +53,8 @@ class Store:
         self._held_by_session: dict[str, dict[str, SandboxRecord]] = {}
         self._statements: deque[tuple[str, Sequence[Any]]] = deque(maxlen=_MAX_WAITING_STATEMENTS)
         self._commit_is_due = False
+        self._rest_until = 0.0
         self.failure: str | None = None
-
-    def share(self, session: Session) -> None:
-        """Have `session` return this object for as long as anyone uses it, saved or not."""
-        self._in_use[session.id] = session
 
     def save_session(self, session: Session) -> None:
         """Its sandboxes are saved with it: totals that were ahead of their readings would be charged twice."""
@@ -86,6 +83,11 @@ class Store:
     def execute_later(self, statement: str, *parameters: Any) -> None:
         self._statements.append((statement, parameters))
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether only what matters should be added to the backlog."""
+        return self.failure is not None and len(self._statements) > 1000
+
     def set_meta(self, key: str, value: bytes) -> None:
         self.execute_later("REPLACE INTO meta VALUES (?, ?)", key, value)
 
@@ -95,8 +97,10 @@ class Store:
             self._commit_is_due = True
             asyncio.get_running_loop().call_soon(self.commit)
 
-    def commit(self) -> bool:
-        now, self._commit_is_due = time.time(), False
+    def commit(self, insist: bool = False) -> bool:
+        now, started, self._commit_is_due = time.time(), time.monotonic(), False
+        if started < self._rest_until and not insist:
+            return False
         waiting = (self._sessions, self._sandboxes, self._credentials, self._incidents, self._events, self._statements)
         if not any(waiting):
             return True
@@ -119,10 +123,12 @@ class Store:
                     transaction.execute(statement, parameters)
         except sqlite3.DatabaseError as error:
             self.failure = f"cannot write {self.path}: {error}"
+            # Each try writes the whole backlog, and must not keep the enforcer from its deadlines.
+            self._rest_until = time.monotonic() + max((time.monotonic() - started) * 50, 0.25)
             return False
         for changes in waiting:
             changes.clear()
-        self.head, self.failure = head, None
+        self.head, self.failure, self._rest_until = head, None, 0.0
         return True
 
     def _write_outbox(self, transaction: sqlite3.Connection) -> None:
@@ -148,7 +154,7 @@ class Store:
         return seq, previous
 
     def commit_or_refuse(self) -> None:
-        if not self.commit():
+        if not self.commit(insist=True):
             raise Refused(f"{self.failure}; free some space there and try again")
 
     def connect_again(self) -> "closing[sqlite3.Connection]":

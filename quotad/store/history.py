@@ -26,6 +26,8 @@ class Denial:
 
 
 def add_denial(store: Store, denial: Denial, count: int, now: float) -> None:
+    if store.is_backed_up:
+        return
     store.execute_later(
         """
         INSERT INTO denials

@@ -54,7 +54,7 @@ class Tokens:
         try:
             sealed = (self._folder / name).read_bytes()
             return AESGCM(self._key()).decrypt(sealed[:_NONCE], sealed[_NONCE:], name.encode()).decode()
-        except (FileNotFoundError, InvalidTag):
+        except (FileNotFoundError, InvalidTag, ValueError):
             return None
 
     def erase(self, name: str) -> None:

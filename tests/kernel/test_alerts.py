@@ -125,14 +125,17 @@ def test_a_dead_slow_or_refusing_receiver_holds_up_no_other(own_daemon, box, pag
     daemon.trip("job", box)
 
     eventually(lambda: pagerduty.pages)
-    assert not throttled.taken
-    first, second = eventually(lambda: throttled.taken and throttled.requests)
+    eventually(lambda: len(throttled.taken) == 2)
+    first = throttled.requests[0]
+    (second,) = [each for each in throttled.taken if each.body == first.body]
+    assert "a receiver refused an alert" in str([each.json for each in throttled.taken])
     assert second.at - first.at >= 2
     assert first.headers["webhook-id"] == second.headers["webhook-id"]
     assert first.headers["webhook-signature"] != second.headers["webhook-signature"]
-    assert (len(gone.requests), len(moved.requests), elsewhere.requests) == (1, 1, [])
-    assert "alerts waiting for dead: 1 (Connection refused)" in daemon.cli("status").stdout
-    assert 'quotad_outbox_messages{kind="alert",to="dead"} 1' in daemon.client.call("GET", "/metrics")
+    trips = [[each for each in refusing.requests if each.json["type"] == "trip.firing"] for refusing in (gone, moved)]
+    assert (list(map(len, trips)), elsewhere.requests) == ([1, 1], [])
+    assert "alerts waiting for dead: 2 (Connection refused)" in daemon.cli("status").stdout
+    assert 'quotad_outbox_messages{kind="alert",to="dead"} 2' in daemon.client.call("GET", "/metrics")
     assert b"slack-secret-path" not in daemon.everything_kept()
 
 

@@ -17,7 +17,7 @@ import quotad
 from quotad.errors import Refused
 from quotad.kernel.mounts import cgroup_root
 from tests.lab.boxes import SPIN
-from tests.lab.daemon import QUOTAD
+from tests.lab.daemon import HAIR_TRIGGER, QUOTAD, provoke
 from tests.lab.traffic import connect, send_datagram, stops_growing, try_connect, upload
 from tests.lab.world import PRIVATE, PUBLIC, eventually, sh
 
@@ -272,3 +272,12 @@ def test_uninstall_releases_everything(own_daemon, box, receiver):
     assert sh("ip route show table local") == routes
     assert daemon.cli("status").returncode == 3
     assert daemon.start().events("job", "paused")
+
+
+def test_a_budget_that_was_spent_while_the_daemon_was_away_trips_though_the_sandbox_is_gone(own_daemon, box):
+    daemon = own_daemon().start()
+    daemon.attach("job", box, **HAIR_TRIGGER)
+    daemon.kill()
+    provoke(box)
+    box.close()
+    assert daemon.start().wait_for_trip("job")["rule"] == "budgets.connections"

@@ -176,3 +176,16 @@ def test_run_holds_a_fork_bomb_and_says_which_limit_it_hit(daemon, session):
     done = daemon.run(session, bomb, limits={"pids": 20, "memory": "64Mi"})
     assert "limits.pids was hit" in done.stderr
     assert not Path(daemon.client.status(session)["sandboxes"][0]["cgroup"]).exists()
+
+
+def test_a_controller_that_is_turned_off_is_turned_on_again(daemon, session, box):
+    (inner := box.cgroup / "inner").mkdir()
+    (inner / "cgroup.procs").write_text(str(box.pid))
+    daemon.attach(session, box, limits={"memory": "64Mi"}, budgets={"disk_written": "1Gi", "wall_time": "1h"})
+
+    (box.cgroup / "cgroup.subtree_control").write_text("-io -memory")
+
+    assert daemon.client.status(session)["state"] == "open"
+    eventually(lambda: (inner / "memory.max").exists() and (inner / "memory.max").read_text() == f"{64 << 20}\n")
+    daemon.client.command(session, "pause", "a test")
+    assert "frozen 1" in (inner / "cgroup.events").read_text()
