@@ -188,6 +188,7 @@ class Custody:
             runtime=found.runtime,
             launched=launched,
             links=(),
+            namespaces=found.namespaces,
             monitor=found.monitor,
             workspace=found.workspace,
             gpus=found.gpus,

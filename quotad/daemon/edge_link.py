@@ -8,6 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
+from pydantic import ValidationError
+
 from quotad.daemon.settings import Settings
 from quotad.edge import protocol
 from quotad.kernel.ruleset import EdgeEndpoint, Rules
@@ -126,7 +129,11 @@ class EdgeLink:
 
     async def _read_reports(self, reader: asyncio.StreamReader) -> None:
         while line := await reader.readline():
-            report = protocol.Report.model_validate_json(line)
-            if report.denials or report.resolved:
-                self.reports.append(report)
+            try:
+                report = protocol.Report.model_validate_json(line)
+            except ValidationError:
+                # Hanging up would stop every sandbox's names.
+                structlog.get_logger().error("edge_report_unreadable")
+            else:
+                self.reports += [report] if report.denials or report.resolved else []
             self._asked.popleft()[1].set_result(None)

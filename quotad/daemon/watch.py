@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from inotify_simple import INotify, flags
@@ -12,7 +13,7 @@ from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.sandbox import Sandbox
 from quotad.daemon.tasks import spawn
 from quotad.kernel import links
-from quotad.kernel.cgroup import CgroupGone
+from quotad.kernel.cgroup import CgroupGone, pids_under
 from quotad.kernel.notices import LinkNotices, Overflow
 from quotad.runtimes import monitors
 from quotad.runtimes.vmm import VmmFailure
@@ -23,6 +24,12 @@ _REMOVAL_CHECKS = (0.05, 0.25, 1.0)
 _REPAIR_RETRY_SECONDS = 1.0
 _GUEST_WATCHED_FOR = 0.5
 _PAUSED_VMM_CORES = 0.01
+
+
+def _is_in_namespace(cgroup: Path, namespace_id: int) -> bool:
+    with suppress(OSError):
+        return namespace_id in map(links.namespace_id_of, links.one_in_each_namespace(pids_under(cgroup)))
+    return False
 
 
 class Watch:
@@ -185,12 +192,16 @@ class Watch:
                     await self._check_other_link(ifindex, side)
 
     async def _check_other_link(self, ifindex: int, side: dict[str, Any]) -> None:
-        for sandbox in set(self._network.by_ifindex.values()):
-            for link in sandbox.record.links:
-                if link.bridge == ifindex and link.bridge_mac != side["host_mac"]:
-                    await self._check_links_of(sandbox)
-                elif link.peer_namespace is not None and link.peer_namespace == side["peer_namespace"]:
-                    await self._close_stray(sandbox, ifindex, side["name"])
+        peer = side["peer_namespace"]
+        for sandbox in list(self._custody.sandboxes.values()):
+            record = sandbox.record
+            if any(link.bridge == ifindex and link.bridge_mac != side["host_mac"] for link in record.links):
+                await self._check_links_of(sandbox)
+            elif peer is not None and (
+                any(link.peer_namespace == peer for link in record.links)
+                or (peer in record.namespaces and await self._network.worker(_is_in_namespace, record.cgroup, peer))
+            ):
+                await self._close_stray(sandbox, ifindex, side["name"])
 
     async def _check_links_of(self, sandbox: Sandbox) -> None:
         network, held, before = self._network, self._custody.session_of(sandbox), sandbox.record.links

@@ -94,5 +94,7 @@ class RequestChecker:
             # llhttp would take the body for the next request, and so lose step with the server.
             if b"transfer-encoding" in headers or headers.get(b"content-length", b"0").strip() != b"0":
                 raise BadRequest("an upgrade with a body")
-            self.wants_websocket = self._requests == 1 and headers.get(b"upgrade", b"").lower() == b"websocket"
+            # With a choice, the server might switch to HTTP/2, whose requests name hosts of their own.
+            offers = [value.lower() for key, value in self._headers if key == b"upgrade"]
+            self.wants_websocket = self._requests == 1 and offers == [b"websocket"]
         self._in_head = False

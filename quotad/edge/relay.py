@@ -13,13 +13,14 @@ from dns.rdatatype import RdataType
 from quotad.edge import tls_hello
 from quotad.edge.http_requests import BadRequest, RequestChecker
 from quotad.edge.protocol import EdgeRule
-from quotad.edge.splicing import readable, receive, send, splice_to_end, writable
+from quotad.edge.splicing import readable, receive, send, writable
 from quotad.edge.tenants import Tenant, Tenants
 from quotad.edge.upstream import Upstream
 from quotad.policy.addresses import Address, parse_address
 
 _SO_ORIGINAL_DST = 80
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
+_OPENING_CHUNK = 1 << 12
 _NAMING_SECONDS = 30
 _DIAL_SECONDS = 5
 _ADDRESSES_TRIED = 4
@@ -41,9 +42,11 @@ def original_destination(client: socket.socket) -> tuple[Address, int]:
     return ip_address(raw[4:8] if is_ipv4 else raw[8:24]), int.from_bytes(raw[2:4])
 
 
-def may_name_a_site(first: bytes) -> bool:
-    """Whether a web server could take these for the start of TLS or HTTP."""
-    return not first.startswith(b"SSH-") and (first[0] in range(9, 14) or first[0] >= 20)
+def may_name_a_site(opening: bytes) -> bool:
+    """Whether a web server could take these bytes for the start of TLS or of HTTP/1."""
+    line, is_whole, _ = opening.lstrip().partition(b"\n")
+    is_binary = any(byte < 9 or 13 < byte < 32 for byte in line)
+    return opening[0] == tls_hello.HANDSHAKE or b"HTTP/" in line.upper() or not (is_whole or is_binary)
 
 
 def tune(connection: socket.socket) -> None:
@@ -128,8 +131,9 @@ class Relay:
         await send(self._server, opening)
         if checker and checker.wants_websocket and await self._server_switches():
             checker = None
-        outbound = self._forward_requests(checker) if checker else splice_to_end(self._client, self._server)
-        await _together(outbound, splice_to_end(self._server, self._client))
+        pipes = self._tenant.pipes
+        outbound = self._forward_requests(checker) if checker else pipes.move_to_end(self._client, self._server)
+        await _together(outbound, pipes.move_to_end(self._server, self._client))
 
     def _allow(self, name: str) -> None:
         if not self._tenant.allows(name, self._port):
@@ -147,14 +151,14 @@ class Relay:
         self._server = await _connect(self._dialled, self._port)
         await _together(readable(self._client), readable(self._server), until=asyncio.FIRST_COMPLETED)
         try:
-            first = self._client.recv(4, socket.MSG_PEEK)
+            first = self._client.recv(_OPENING_CHUNK, socket.MSG_PEEK)
         except BlockingIOError:
             # The server spoke first, which no web server does.
             return True
         return not first or not may_name_a_site(first)
 
     async def _receive_more(self) -> bytes:
-        if data := await receive(self._client, _CHUNK):
+        if data := await receive(self._client, _OPENING_CHUNK):
             return data
         raise ConnectionAbortedError
 
@@ -164,28 +168,32 @@ class Relay:
         if data[0] == tls_hello.HANDSHAKE:
             self._refusal = tls_hello.ACCESS_DENIED_ALERT
             reader, opening = tls_hello.HelloReader(), bytearray(data)
-            while (name := reader.feed(data)) is None:
+            while (name := await self._tenant.parse(reader.feed, data)) is None:
                 data = await self._receive_more()
                 opening += data
             return name, None, bytes(opening)
         explanation = b"quotad: this sandbox's network policy does not allow this request\n"
         self._refusal = _FORBIDDEN % (len(explanation), explanation)
         checker = RequestChecker()
-        while not (passed := checker.feed(data)):
+        while not (passed := await self._tenant.parse(checker.feed, data)):
             data = await self._receive_more()
         assert checker.name
         return checker.name, checker, passed
 
     async def _dial(self, name: str) -> socket.socket:
         """Connect to an address that is known to be the name's, whatever the sandbox dialled."""
-        if self._tenant.was_told(name, self._dialled) and not self._node.is_private(self._dialled):
-            return await _connect(self._dialled, self._port)
+        tried = self._tenant.was_told(name, self._dialled) and not self._node.is_private(self._dialled)
+        if tried:
+            # The client thinks that it has connected, so it will not try the name's other addresses itself.
+            with suppress(OSError):
+                return await _connect(self._dialled, self._port)
         kinds = (RdataType.A, RdataType.AAAA) if self._dialled.version == 4 else (RdataType.AAAA, RdataType.A)
         private: list[Address] = []
         for kind in kinds:
             addresses = [parse_address(record.to_text()) for record in (await self._upstream.look_up(name, kind)).data]
             private += filter(self._node.is_private, addresses)
             public = [address for address in addresses if not self._node.is_private(address)]
+            public = [address for address in public if not (tried and address == self._dialled)]
             for address in sorted(public, key=lambda address: address != self._dialled)[:_ADDRESSES_TRIED]:
                 with suppress(OSError):
                     return await _connect(address, self._port)
@@ -203,6 +211,6 @@ class Relay:
     async def _forward_requests(self, checker: RequestChecker) -> None:
         assert self._server
         while data := await receive(self._client, _CHUNK):
-            await send(self._server, checker.feed(data))
+            await send(self._server, await self._tenant.parse(checker.feed, data))
             await asyncio.sleep(0)
         self._server.shutdown(socket.SHUT_WR)

@@ -5,27 +5,31 @@ import fcntl
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 
 _PIPE_SIZE = 1 << 20
 _SPARE_PIPES = 8
+_PIPES_PER_SANDBOX = 4
+_COPIED_AT_ONCE = 1 << 16
 _FLAGS = os.SPLICE_F_NONBLOCK | os.SPLICE_F_MOVE
 
 # A relay holds a pipe only while bytes wait in it: one user gets just 64 pipes of this size.
 _spare: list[tuple[int, int]] = []
 
 
-def _take_pipe() -> tuple[int, int]:
+def _take_pipe() -> tuple[int, int] | None:
     if _spare:
         return _spare.pop()
     pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    with suppress(PermissionError):
+    try:
         fcntl.fcntl(pipe[1], fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+    except PermissionError:
+        _return_pipe(pipe, reusable=False)
+        return None
     return pipe
 
 
-def _return_pipe(pipe: tuple[int, int], empty: bool) -> None:
-    if empty and len(_spare) < _SPARE_PIPES:
+def _return_pipe(pipe: tuple[int, int], reusable: bool) -> None:
+    if reusable and len(_spare) < _SPARE_PIPES:
         _spare.append(pipe)
     else:
         os.close(pipe[0])
@@ -68,28 +72,37 @@ async def send(connection: socket.socket, data: bytes) -> None:
             await writable(connection)
 
 
-async def _splice_once(source: socket.socket, sink: socket.socket) -> bool:
-    """False at the end of the stream."""
-    pipe, waiting = _take_pipe(), 0
-    try:
-        moved = waiting = os.splice(source.fileno(), pipe[1], _PIPE_SIZE, flags=_FLAGS)
-        while waiting:
-            try:
-                waiting -= os.splice(pipe[0], sink.fileno(), waiting, flags=_FLAGS)
-            except BlockingIOError:
-                await writable(sink)
-        return moved > 0
-    finally:
-        _return_pipe(pipe, empty=not waiting)
+class Pipes:
+    """One sandbox's use of them. Past its share, or when none is left, its bytes are copied instead."""
 
+    def __init__(self) -> None:
+        self._held = 0
 
-async def splice_to_end(source: socket.socket, sink: socket.socket) -> None:
-    while True:
+    async def _move_once(self, source: socket.socket, sink: socket.socket) -> bool:
+        """False at the end of the stream."""
+        if self._held >= _PIPES_PER_SANDBOX or (pipe := _take_pipe()) is None:
+            await send(sink, data := source.recv(_COPIED_AT_ONCE))
+            return bool(data)
+        self._held, waiting = self._held + 1, 0
         try:
-            if not await _splice_once(source, sink):
-                sink.shutdown(socket.SHUT_WR)
-                return
-            # Let other relays have a turn.
-            await asyncio.sleep(0)
-        except BlockingIOError:
-            await readable(source)
+            moved = waiting = os.splice(source.fileno(), pipe[1], _PIPE_SIZE, flags=_FLAGS)
+            while waiting:
+                try:
+                    waiting -= os.splice(pipe[0], sink.fileno(), waiting, flags=_FLAGS)
+                except BlockingIOError:
+                    await writable(sink)
+            return moved > 0
+        finally:
+            self._held -= 1
+            _return_pipe(pipe, reusable=not waiting)
+
+    async def move_to_end(self, source: socket.socket, sink: socket.socket) -> None:
+        while True:
+            try:
+                if not await self._move_once(source, sink):
+                    sink.shutdown(socket.SHUT_WR)
+                    return
+                # Let other relays have a turn.
+                await asyncio.sleep(0)
+            except BlockingIOError:
+                await readable(source)

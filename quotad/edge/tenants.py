@@ -3,18 +3,24 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from quotad.edge import protocol
 from quotad.edge.protocol import EdgeRule
+from quotad.edge.splicing import Pipes
 from quotad.policy import verdicts
 from quotad.policy.addresses import Address, metadata_addresses
 from quotad.policy.network import NetworkPolicy
 
+Parsed = TypeVar("Parsed")
+
 MAX_CONNECTIONS = 256
 QUERIES_PER_SECOND = 200
 QUERY_BURST = 1000
+# Of the edge's one core, for parsing what one sandbox sends.
+_PARSING_SHARE, _PARSING_BURST = 0.25, 0.2
 _ANSWERS_KEPT = 4096
 # Clients use an answer for longer than its TTL.
 _ANSWER_SECONDS = 60
@@ -32,8 +38,20 @@ class Tenant:
     """Each with the name and port that it is relayed to, once it is."""
     denials: Counter[tuple[EdgeRule, str, int, Literal["tcp", "dns"]]] = field(default_factory=Counter)
     newly_resolved: dict[Address, str] = field(default_factory=dict)
+    pipes: Pipes = field(default_factory=Pipes)
     _answers: dict[tuple[Address, str], float] = field(default_factory=dict)
     _queries_paid_until: float = 0
+    _parsing_paid_until: float = 0
+
+    async def parse(self, parser: Callable[[bytes], Parsed], data: bytes) -> Parsed:
+        while (wait := self._parsing_paid_until - _PARSING_BURST - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        started = time.monotonic()
+        try:
+            return parser(data)
+        finally:
+            cost = (time.monotonic() - started) / _PARSING_SHARE
+            self._parsing_paid_until = max(self._parsing_paid_until, started) + cost
 
     def may_query(self) -> bool:
         now = time.monotonic()

@@ -3,8 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from pydantic import BaseModel, IPvAnyAddress
@@ -145,17 +145,32 @@ def named_link(name: str, sandbox_mac: str | None, addresses: Sequence[Address])
     return _checked(side, sandbox_mac, addresses)
 
 
+def one_in_each_namespace(pids: Iterable[int]) -> list[int]:
+    found: dict[int, int] = {}
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.setdefault(os.stat(f"/proc/{pid}/ns/net").st_ino, pid)  # noqa: PTH116
+    return list(found.values())
+
+
+def namespace_id_of(pid: int) -> int:
+    """The number by which the node's links name a process's network namespace. One with no link yet is given one."""
+    with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
+        if (found := node_routes().get_netnsid(fd=namespace)["nsid"]) in (None, -1, 2**32 - 1):
+            node_routes().set_netnsid(fd=namespace)
+            found = node_routes().get_netnsid(fd=namespace)["nsid"]
+    return int(found)
+
+
 def links_of(pid: int, given: Sequence[Address] = ()) -> list[Link]:
     """Every way out of a process's network namespace. `given` replaces the addresses that it claims."""
     with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
         with routes_inside(namespace) as routes:
             inner, claimed = list(routes.link("dump")), list(routes.addr("dump"))
         sides = {message["index"]: _far_end(message) for message in inner if message["index"] != 1}
-        namespace_id = node_routes().get_netnsid(fd=namespace)["nsid"]
+    namespace_id = namespace_id_of(pid)
 
     exits = [message for message in inner if sides.get(message["index"]) is not None]
-    if given and len(exits) != 1:
-        raise Refused(f"--address needs a sandbox with one link, and this has {len(exits)}")
     found = []
     for message in exits:
         side = sides[message["index"]] or {}

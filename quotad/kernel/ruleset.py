@@ -139,7 +139,9 @@ def _redirects(rules: Rules) -> list[str]:
     """DNS goes to the edge, as does TCP that only a name rule could allow."""
     network = rules.network
     ports = [each for rule in network.allow if rule.is_name for each in rule.service[1]]
-    redirects = ["meta l4proto { 6, 17 } th dport 53 goto edge_dns"]
+    # Only a flow's first packet comes here. Conntrack would take up one that had no SYN, and so was never counted.
+    redirects = [] if rules.observes else ["tcp flags & (syn | ack) != syn goto refuse_out"]
+    redirects.append("meta l4proto { 6, 17 } th dport 53 goto edge_dns")
     if ports and not rules.observes:
         by_address = _matches([*network.allow_private, *network.address_rules], _PACKET)
         left_alone = [*_private(_PACKET[0]), _NODE, *by_address]

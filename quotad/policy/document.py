@@ -25,6 +25,8 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 16
 _MAX_PROBLEMS_SHOWN = 20
 _QUOTE_HINT = 'put quotes round a value that starts with * or [, as in "*.example.com" or "[2001:db8::1]:443"'
+_FIXES = {"'\\t'": "replace tabs with spaces", "'`'": "remove the ``` lines that were pasted with it"}
+_NO_BREAK_SPACE = "\u00a0".encode()
 
 Model = TypeVar("Model", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
@@ -224,7 +226,9 @@ def parse_document(content: bytes, name: str) -> Document:
         cause = "there is a character here that YAML does not allow; remove it, and save the file as UTF-8"
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
-        tab = "'\\t'" in error.problem
-        fix = "replace tabs with spaces" if tab else f"check the indentation, and {_QUOTE_HINT}"
+        fix = next((fix for sign, fix in _FIXES.items() if sign in error.problem), None)
+        if fix is None and (position := content.find(_NO_BREAK_SPACE)) >= 0:
+            line, fix = content.count(b"\n", 0, position) + 1, "replace the no-break space on this line with a space"
+        fix = fix or f"check the indentation, and {_QUOTE_HINT}"
         cause = f"not valid YAML ({error.problem}); {fix}"
     raise BadInput(f"{name}:{line}: {cause}")

@@ -9,9 +9,9 @@ _NUMERIC_ENDING = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)$")
 
 def wire_name(text: str) -> str | None:
     """A name as a sandbox sent it, lower-cased and without its final dot; None if it is no host name."""
-    if not text.isascii() or len(text) > 254:
-        return None
     name = text.lower().removesuffix(".")
+    if not text.isascii() or len(name) > 253:
+        return None
     return name if _LABELS.fullmatch(name) and not _NUMERIC_ENDING.search(name) else None
 
 

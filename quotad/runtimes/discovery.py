@@ -51,6 +51,7 @@ class Found:
     runtime: Runtime
     workspace: Workspace | None = None
     gpus: int | None = None
+    namespaces: tuple[int, ...] = ()
     monitor: Monitor | None = None
 
 
@@ -63,7 +64,7 @@ def discover(target: Target, root: Path) -> Found:
             )
         pids = [target.pid] if target.pid else []
         pids += pids_under(cgroup)
-        found_links = _find_links(target, pids)
+        found_links, namespaces = _find_links(target, pids)
         is_vm = target.vmm or any(link.kind == "tun" for link in found_links)
         runtime: Runtime = target.runtime or ("vm" if is_vm else "gvisor" if _runs_gvisor(pids) else "process")
         for link in found_links:
@@ -74,7 +75,7 @@ def discover(target: Target, root: Path) -> Found:
     for path in (cgroup, *(workspace.folders if workspace else ())):
         if not str(path).isprintable():
             raise Refused(f"{str(path)!a} cannot be stored; give it a name that is printable UTF-8")
-    return Found(cgroup, tuple(found_links), runtime, workspace, gpu_count)
+    return Found(cgroup, tuple(found_links), runtime, workspace, gpu_count, tuple(namespaces))
 
 
 def _find_resources(target: Target, pid: int | None, runtime: Runtime) -> tuple[Workspace | None, int | None]:
@@ -110,24 +111,30 @@ def _resolve(text: str, root: Path) -> Path:
     return path
 
 
-def _find_links(target: Target, pids: Sequence[int]) -> list[Link]:
+def _find_links(target: Target, pids: Sequence[int]) -> tuple[list[Link], list[int]]:
+    """The links, and the ids of the network namespaces that its processes are in."""
     side = links.host_side(ifname=target.link) if target.link else None
     # A VMM is on the node's network, but its guest has only the tap.
     if target.link and (side is None or side["kind"] != "veth" or not pids):
-        return [links.named_link(target.link, target.mac, target.addresses)]
+        return [links.named_link(target.link, target.mac, target.addresses)], []
     if not pids:
         raise Refused("the cgroup is empty, so its network cannot be found; give --link, --mac and --address")
-    for pid in pids:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if links.shares_node_network(pid):
-                raise Refused(
-                    f"process {pid} shares the node's network, where no rule can tell its traffic from the node's; "
-                    "give the sandbox a cgroup and a network namespace of its own, or name a VM's tap with --link"
-                )
-    found = links.links_of(pids[0], target.addresses)
+    found, namespaces = [], []
+    for pid in links.one_in_each_namespace(pids):
+        if links.shares_node_network(pid):
+            raise Refused(
+                f"process {pid} shares the node's network, where no rule can tell its traffic from the node's; "
+                "give the sandbox a cgroup and a network namespace of its own, or name a VM's tap with --link"
+            )
+        found += links.links_of(pid, target.addresses)
+        namespaces.append(links.namespace_id_of(pid))
+    if not namespaces:
+        raise ProcessLookupError
+    if target.addresses and len(found) != 1:
+        raise Refused(f"--address needs a sandbox with one link, and this has {len(found)}")
     if target.link and target.link not in {link.name for link in found}:
         raise Refused(f"{target.link} does not lead to this sandbox; leave --link out, and quotad finds its links")
-    return found
+    return found, namespaces
 
 
 def _runs_gvisor(pids: Sequence[int]) -> bool:

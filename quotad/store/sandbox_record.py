@@ -42,6 +42,8 @@ class SandboxRecord(BaseModel):
     launched: bool
     """quotad made its cgroup and link, for `quotad run`, and removes them."""
     links: tuple[Link, ...]
+    namespaces: tuple[int, ...] = ()
+    """Its network namespaces, by the node's ids for them, which are reused."""
     monitor: Monitor | None = None
     workspace: Workspace | None = None
     gpus: int | None = None

@@ -19,6 +19,13 @@ from tests.lab.world import PRIVATE, PUBLIC, RESOLVER, eventually, sh
 ALLOWED = {"allow": ["allowed.test"]}
 
 
+def http_body(connection, length):
+    with connection.makefile("rb") as reply:
+        while reply.readline().strip():
+            pass
+        return reply.read(length)
+
+
 def edge_of(daemon):
     return next(iter(psutil.Process(daemon.process.pid).children()), None)
 
@@ -67,6 +74,19 @@ def test_one_sandbox_cannot_take_all_the_queries(daemon, session, new_box, resol
     assert addresses_in(ask(neighbour, "allowed.test")) == [PUBLIC[4]]
     time.sleep(1)
     assert 100 < len(set(resolver.asked)) < QUERY_BURST + QUERIES_PER_SECOND * (time.monotonic() - started)
+
+
+def test_stalled_downloads_arrive_whole_and_hold_few_pipes(daemon, session, box, site, closing):
+    (site.folder / "large").write_bytes(content := random.Random(1).randbytes(12_000_000))
+    daemon.attach(session, box, network=ALLOWED)
+    downloads = [closing(connect(box, PUBLIC[4], 80)) for _ in range(20)]
+    for download in downloads:
+        download.sendall(request("allowed.test", "/large"))
+    time.sleep(1)
+
+    assert sh(f"ls -l /proc/{edge_of(daemon).pid}/fd").count("pipe:") < 2 * len(downloads)
+    for download in downloads:
+        assert http_body(download, len(content)) == content
 
 
 def test_damaged_messages_reach_nobody_and_harm_nothing(daemon, session, box, site, resolver):

@@ -13,6 +13,7 @@ from tests.lab.boxes import KINDS
 from tests.lab.traffic import (
     Receiver,
     Sniffer,
+    checksum,
     connect,
     ip_packet,
     send_datagram,
@@ -315,7 +316,31 @@ def test_other_firewalls_are_undisturbed_and_cannot_open_a_sandbox(daemon, sessi
     assert sh("nft list table inet other") == before
 
 
-def test_a_link_added_later_is_closed_until_it_is_attached(daemon, session, world, box, receiver):
+def test_a_flow_with_no_syn_is_refused(daemon, session, box, wire):
+    def arrives(marker):
+        segment = struct.pack("!HHIIBBHHH", 40000 + len(marker), 9, 1, 1, 5 << 4, 0x10, 1000, 0, 0) + marker
+        pseudo = ip_address(box.address[4]).packed + ip_address(PUBLIC[4]).packed + struct.pack("!HH", 6, len(segment))
+        segment = segment[:16] + checksum(pseudo + segment).to_bytes(2) + segment[18:]
+        send_frame(box, gateway_mac(box), ip_packet(box.address[4], PUBLIC[4], 6, segment))
+        settle()
+        return wire.saw(marker)
+
+    assert arrives(b"before")
+    daemon.attach(session, box, network={"allow": ["public"]})
+    assert not arrives(b"uncounted")
+
+
+def test_every_namespace_in_the_cgroup_is_held(daemon, session, box, receiver):
+    decoy = box.spawn("exec unshare -n sleep 100")
+    eventually(lambda: sh(f"readlink /proc/{decoy.pid}/ns/net") != sh(f"readlink /proc/{box.pid}/ns/net"))
+    daemon.client.attach(session, pid=decoy.pid)
+    assert try_connect(box, PUBLIC[4], receiver.port) == "refused"
+
+
+@pytest.mark.parametrize("had_a_link", [True, False])
+def test_a_link_added_later_is_closed_until_it_is_attached(daemon, session, world, box, receiver, had_a_link):
+    if not had_a_link:
+        box.ip("link del eth0")
     daemon.attach(session, box, network={"allow": [PUBLIC[4]]})
     world.node.ip(f"link add late up type veth peer name eth1 netns {box.pid}", "addr add 10.59.0.1/24 dev late")
     box.ip("link set eth1 up", "addr add 10.59.0.2/24 dev eth1", "route replace default via 10.59.0.1")

@@ -94,6 +94,14 @@ def test_rotating_addresses_never_break_a_download(daemon, session, box, site, r
     assert read_until(download, b"x" * 30).endswith(b"x" * 30)
 
 
+def test_a_names_other_address_is_tried_when_one_is_dead(daemon, session, world, box, site, resolver):
+    resolver.zone["allowed.test"] = ["203.0.113.99", PUBLIC[4]]
+    daemon.attach(session, box, network=ALLOWED)
+    ask(box, "allowed.test")
+    world.node.ip("route add unreachable 203.0.113.99")
+    assert curl(box, site, "https://allowed.test/", "--resolve allowed.test:443:203.0.113.99") == "hello\n"
+
+
 def test_an_allowed_name_does_not_open_an_address_of_the_sandboxs_choosing(daemon, session, box, site, wire, closing):
     daemon.attach(session, box, network=ALLOWED)
     connection = closing(connect(box, OTHER_PUBLIC[4], 80))

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 
 from quotad.edge.answers import Answers
 from quotad.edge.http_requests import MAX_HEAD, BadRequest, RequestChecker
+from quotad.edge.protocol import Report
+from quotad.edge.relay import may_name_a_site
 from quotad.edge.tenants import Tenant, Tenants
 from quotad.edge.tls_hello import MAX_HELLO, BadHello, HelloReader
 from quotad.edge.upstream import Records
+from quotad.policy.names import wire_name
 from quotad.policy.network import NetworkPolicy
 from tests.lab.asking import client_hello, request
 
@@ -78,6 +81,38 @@ def test_an_endless_opening_is_refused():
         [reader.feed(b"\x16\x03\x01\x00\x01x") for _ in range(MAX_HELLO)]
     with pytest.raises(BadRequest, match="too long"):
         [checker.feed(b"x" * 100) for _ in range(MAX_HEAD // 50)]
+
+
+@pytest.mark.parametrize(
+    ("opening", "may"),
+    [
+        (HELLO, True),
+        (POST, True),
+        (b"\r\n\r\n", True),
+        (b"GET /unfinished", True),
+        (b"SSH-2.0-x / http/1.1\r\n", True),
+        (b"SSH-2.0-OpenSSH_9.2 Debian\r\n", False),
+        (b"002egit-upload-pack /a.git\0host=allowed.test\0", False),
+        (b"*1\r\n$4\r\nPING\r\n", False),
+        (b"\0\0\0\x08\x04\xd2\x16/", False),
+    ],
+    ids=lambda value: repr(value)[:12],
+)
+def test_only_what_no_web_server_would_take_goes_unchecked(opening, may):
+    assert may_name_a_site(opening) == may
+
+
+def test_an_upgrade_that_offers_more_than_a_websocket_stays_checked():
+    checker = RequestChecker()
+    checker.feed(request("allowed.test", extra="Connection: upgrade\r\nUpgrade: h2c\r\nUpgrade: websocket\r\n"))
+    assert not checker.wants_websocket
+
+
+@given(st.integers(245, 260), st.booleans())
+def test_every_name_that_is_read_can_be_reported(length, dotted):
+    name = wire_name(("abcdefg." * 40)[: length - 1] + "x" + "." * dotted)
+    assert (name is None) == (length > 253)
+    assert Report(denials=[("t", "network.allow", name or "(malformed)", 443, "tcp", 1)]).denials
 
 
 class RecordingUpstream:

@@ -94,6 +94,8 @@ def test_a_fault_is_given_with_file_line_and_fix(line, advice):
         (with_line("") + "  - name: a\n", "two profiles"),
         (with_line("") + "  - {name: b, match: {tier: free}}\n", "can never match"),
         (with_line("") + "---\nversion: 1", "second YAML document"),
+        ("```yaml\nversion: 1\n```", "remove the ``` lines"),
+        ("version:\u00a01\nprofiles: []", ":1: .*no-break space"),
         ("#" * 3_000_000, "over 256 KiB"),
         ("[" * 100_000, "nested more than"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(40)), "aliases expand"),
