@@ -20,7 +20,7 @@ from quotad.daemon.held import Held
 from quotad.daemon.sandbox import Sandbox, boot_id
 from quotad.daemon.settings import Settings
 from quotad.daemon.status import read_controls
-from quotad.daemon.tasks import spawn
+from quotad.daemon.tasks import Shared, spawn
 from quotad.errors import Refused, Unenforceable
 from quotad.kernel import conntrack, links, meter, mounts, workspaces
 from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers
@@ -56,6 +56,8 @@ class Custody:
         self.launch_parent = leftovers.launch_parent(self.root, settings.instance)
         self._releases: dict[str, asyncio.Task[None]] = {}
         self._flushing: dict[Address, Awaitable[None]] = {}
+        self._to_flush: list[Address] = []
+        self._flush_together = Shared(self._flush)
 
     def holder_of(self, cgroup: Path) -> Sandbox | None:
         return next(filter(None, map(self.by_cgroup.get, (cgroup, *cgroup.parents))), None)
@@ -329,8 +331,13 @@ class Custody:
         if idle or (session.is_canary and session.position is not Position.CLOSED):
             self._enforcer.move(held, Input.CLOSE, reason="its only sandbox ended")
 
+    async def _flush(self) -> None:
+        addresses, self._to_flush = self._to_flush, []
+        await self._network.janitor(conntrack.forget_flows, addresses)
+
     def flush_flows(self, addresses: list[Address]) -> Awaitable[None]:
-        flush = self._network.janitor(conntrack.forget_flows, addresses)
+        self._to_flush += addresses
+        flush = spawn(self._flush_together())
         self._flushing |= dict.fromkeys(addresses, flush)
         flush.add_done_callback(lambda _: [self._flushing.pop(each, None) for each in addresses])
         return flush

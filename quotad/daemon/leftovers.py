@@ -99,7 +99,7 @@ def uninstall(settings: Settings, store: Store) -> None:
     for record in store.held_sandboxes():
         if record.launched:
             destroy(record.cgroup, surviving_links(record))
-            conntrack.forget_flows(address for link in record.links for address in link.addresses)
+            conntrack.forget_flows([address for link in record.links for address in link.addresses])
         else:
             _let_go(record, root)
         Space().release(record)

@@ -1,24 +1,38 @@
 """Forgetting a sandbox's flows, so that the next holder of its address inherits none."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import closing
 from socket import AF_INET, AF_INET6
+from typing import Any
 
 from pyroute2 import Conntrack, NetlinkError
 from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from quotad.policy.addresses import Address
 
+# Each filtered dump walks the kernel's whole table, so past this many addresses one plain dump is quicker.
+_MOST_FILTERED = 16
 
-def forget_flows(addresses: Iterable[Address]) -> None:
-    for address in addresses:
-        family = AF_INET if address.version == 4 else AF_INET6
+
+def _flows_of(table: Any, family: int, addresses: set[str]) -> list[Any]:
+    if len(addresses) > _MOST_FILTERED:
+        return [each for each in table.dump_entries() if {each.tuple_orig.saddr, each.tuple_reply.saddr} & addresses]
+    return [
+        entry
+        for address in addresses
+        for direction in ("tuple_orig", "tuple_reply")
+        for entry in table.dump_entries(**{direction: NFCTAttrTuple(family, saddr=address)})
+    ]
+
+
+def forget_flows(addresses: Collection[Address]) -> None:
+    for version in {address.version for address in addresses}:
+        family = AF_INET if version == 4 else AF_INET6
         with closing(Conntrack(nfgen_family=family)) as table:
-            for direction in ("tuple_orig", "tuple_reply"):
-                for entry in list(table.dump_entries(**{direction: NFCTAttrTuple(family, saddr=str(address))})):
-                    try:
-                        table.entry("del", tuple_orig=entry.tuple_orig)
-                    except NetlinkError as error:
-                        if error.code != errno.ENOENT:
-                            raise
+            for entry in _flows_of(table, family, {str(each) for each in addresses if each.version == version}):
+                try:
+                    table.entry("del", tuple_orig=entry.tuple_orig)
+                except NetlinkError as error:
+                    if error.code != errno.ENOENT:
+                        raise

@@ -74,11 +74,7 @@ class Firewall:
             return True
 
     def holds(self, address: Address) -> bool:
-        try:
-            self.nftables.run(f"get element inet {self.table} from{address.version} {{ {address} }}")
-        except NftablesError:
-            return False
-        return True
+        return self.nftables.has_element(self.table, f"from{address.version}", address.packed)
 
     def rebuild(self, guards: Mapping[str, Guard] | None = None, edge: Sequence[EdgeEndpoint] | None = None) -> None:
         """Replace the whole table in one transaction, whatever state it is in."""

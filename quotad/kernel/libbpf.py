@@ -106,13 +106,12 @@ def filter_program_id(ifindex: int, direction: int, handle: int) -> int | None:
     return int(options.program_id)
 
 
-def has_earlier_programs(ifindex: int) -> bool:
-    """Whether an XDP or tcx program sees what comes in on a link before any tc filter does."""
-    tcx_count, xdp_id = c_uint32(), c_uint32()
+def has_tcx_programs(ifindex: int) -> bool:
+    """They see what comes in on a link before any tc filter does."""
+    tcx_count = c_uint32()
     # A kernel with no tcx refuses the question, and leaves the count at zero.
     _library().bpf_prog_query(ifindex, _TCX_INGRESS, 0, None, None, byref(tcx_count))
-    _library().bpf_xdp_query_id(ifindex, 0, byref(xdp_id))
-    return bool(tcx_count.value or xdp_id.value)
+    return bool(tcx_count.value)
 
 
 def detach_filter(ifindex: int, direction: int, handle: int) -> None:

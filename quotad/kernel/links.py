@@ -100,6 +100,13 @@ def has_carrier(ifindex: int) -> bool:
     return bool(message.get("carrier"))
 
 
+def has_xdp_program(ifindex: int) -> bool:
+    with suppress(NetlinkError):
+        (message,) = node_routes().link("get", index=ifindex)
+        return bool(message.get(("xdp", "xdp_attached")))
+    return False
+
+
 def ingress_filters(ifindex: int) -> set[tuple[str, int]]:
     """The kind and handle of each tc filter on what comes in on a link."""
     messages = node_routes().get_filters(index=ifindex, parent=_CLSACT_INGRESS)

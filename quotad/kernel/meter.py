@@ -10,7 +10,7 @@ from quotad.core.breaker import Position
 from quotad.core.budgets import KERNEL_COUNTED
 from quotad.kernel import layout, libbpf
 from quotad.kernel.activity import Activities, Activity
-from quotad.kernel.links import Link, ingress_filters
+from quotad.kernel.links import Link, has_xdp_program, ingress_filters
 from quotad.kernel.pins import PROGRAMS, Pins
 from quotad.kernel.slots import Slots
 from quotad.policy.addresses import Address
@@ -154,7 +154,7 @@ class Meter:
     def bypass(self, link: Link) -> str | None:
         """What else handles the sandbox's packets on its link, and so could send them round every rule."""
         others = {kind for kind, handle in ingress_filters(link.ifindex) if (kind, handle) != ("bpf", self._handle)}
-        if others or libbpf.has_earlier_programs(link.ifindex):
+        if others or libbpf.has_tcx_programs(link.ifindex) or has_xdp_program(link.ifindex):
             what = f"tc filter ({min(others)})" if others else "XDP or tcx program"
             return f"{link.name} has another tool's {what}, which could send traffic round nftables; remove it"
         return None

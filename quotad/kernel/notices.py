@@ -8,9 +8,10 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from quotad.kernel.nftables import NETLINK_NETFILTER
+
 _HEADER = struct.Struct("=IHHII")
 _SO_RCVBUFFORCE = 33
-_NETLINK_NETFILTER = 12
 _LINK_AND_TC_GROUPS = 0x1 | 0x8
 _NFTABLES_GROUP = 1 << 6
 _LINK_CHANGES = {16, 17, 37, 44, 45}  # RTM_NEWLINK, DELLINK, DELQDISC, NEWTFILTER, DELTFILTER
@@ -51,7 +52,7 @@ class LinkNotices(_Notices):
 
 class RuleNotices(_Notices):
     def __init__(self) -> None:
-        super().__init__(_NETLINK_NETFILTER, _NFTABLES_GROUP)
+        super().__init__(NETLINK_NETFILTER, _NFTABLES_GROUP)
 
     def editors(self, table: str) -> set[int]:
         """The netlink ports of whoever changed a table. One datagram has one sender's changes."""

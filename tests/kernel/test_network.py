@@ -1,6 +1,7 @@
 """Address rules. Every refusal is shown against the same connection succeeding before the sandbox is held."""
 
 import random
+import signal
 import socket
 import time
 from ipaddress import ip_address
@@ -10,6 +11,7 @@ import pytest
 from quotad.policy import verdicts
 from quotad.policy.addresses import metadata_addresses
 from quotad.policy.network import NetworkPolicy
+from tests.lab.boxes import Crowd
 from tests.lab.traffic import Receiver, connect, send_datagram, settle, stops_growing, try_connect, upload
 from tests.lab.world import (
     METADATA,
@@ -229,6 +231,21 @@ def test_a_reused_address_inherits_no_flows_and_no_rules(daemon, session, new_bo
 
     assert first.address[4] not in sh("conntrack -L")
     assert try_connect(second, PUBLIC[4], receiver.port) == "refused"
+
+
+def test_a_crowd_that_leaves_together_takes_its_flows_and_no_others(daemon, session, world, box, receiver):
+    crowd = Crowd(world, 40)
+    for each in (box, *crowd.boxes):
+        daemon.attach(session, each, network={"allow": ["public"]})
+        send_datagram(each, PUBLIC[4], receiver.port, b"x")
+    assert sh("conntrack -L").count(f"dport={receiver.port} ") == 41
+
+    daemon.process.send_signal(signal.SIGSTOP)
+    crowd.close()
+    daemon.process.send_signal(signal.SIGCONT)
+
+    eventually(lambda: sh("conntrack -L").count(f"dport={receiver.port} ") == 1, 10)
+    assert box.address[4] in sh("conntrack -L")
 
 
 def test_the_kernel_agrees_with_policy_explain(daemon, session, world, box, closing):
