@@ -9,25 +9,34 @@ from quotad.cli import audit, containers, credentials, node, oncall, policies, r
 from quotad.cli.output import complain
 from quotad.errors import QuotadError
 
-app = typer.Typer(
-    help="Hard limits, budgets, network policy and a circuit breaker for AI agent sandboxes.\n\n"
-    "Exit status: 1 a negative answer, 2 bad input, 3 no daemon.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for group in (running, sessions, oncall, node, containers):
-    app.add_typer(group.app)
-app.add_typer(policies.app, name="policy")
-app.add_typer(credentials.app, name="credentials")
-app.add_typer(oncall.alerts, name="alerts")
-app.add_typer(audit.app, name="audit")
+_GROUPS = {"policy": policies.app, "credentials": credentials.app, "alerts": oncall.alerts, "audit": audit.app}
+
+
+def _build_app(asked: str) -> typer.Typer:
+    """With only the command that is asked for, if there is one: Typer spends milliseconds on each that it has."""
+    app = typer.Typer(
+        help="Hard limits, budgets, network policy and a circuit breaker for AI agent sandboxes.\n\n"
+        "Exit status: 1 a negative answer, 2 bad input, 3 no daemon.",
+        callback=lambda: None,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    modules = (running, sessions, oncall, node, containers)
+    commands = [command for module in modules for command in module.app.registered_commands]
+    chosen = [command for command in commands if asked == (command.name or getattr(command.callback, "__name__", ""))]
+    is_known = bool(chosen) or asked in _GROUPS
+    app.registered_commands += chosen if is_known else commands
+    for name, group in _GROUPS.items():
+        if name == asked or not is_known:
+            app.add_typer(group, name=name)
+    return app
 
 
 def main() -> None:
     try:
-        app(prog_name="quotad")
+        _build_app("".join(sys.argv[1:2]))(prog_name="quotad")
     except QuotadError as error:
         complain(error)
         if "--json" in sys.argv:
