@@ -12,6 +12,7 @@ from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.held import Held
 from quotad.daemon.sandbox import Sandbox
 from quotad.kernel import pool
+from quotad.kernel.links import addresses_of
 from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.store.sandbox_record import SandboxRecord
 
@@ -72,7 +73,7 @@ async def _adopt_sandbox(enforcer: Enforcer, custody: Custody, held: Held, recor
         record.released_at = time.time()
         enforcer.store.save_sandbox(held.session, record)
         enforcer.audit.record("exited", held.session, sandbox=record.id, cause="while the daemon was away")
-        custody.flush_flows([address for link in record.links for address in link.addresses])
+        custody.flush_flows(addresses_of(record.links))
         await network.janitor(enforcer.space.release, record)
         for link in surviving if record.launched else ():
             await network.janitor(pool.delete_link, link.ifindex)

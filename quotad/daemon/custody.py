@@ -24,6 +24,7 @@ from quotad.daemon.tasks import Shared, spawn
 from quotad.errors import Refused, Unenforceable
 from quotad.kernel import conntrack, links, meter, mounts, workspaces
 from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers
+from quotad.kernel.links import addresses_of
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Identifier, Labels, Profile
 from quotad.runtimes import gpus
@@ -122,7 +123,7 @@ class Custody:
 
     async def _wait_for_previous_holders(self, found: Found) -> None:
         """Paths, link indexes and addresses are reused, sometimes before quotad has heard that they are free."""
-        addresses = [address for link in found.links for address in link.addresses]
+        addresses = addresses_of(found.links)
         holders = [self.by_cgroup.get(found.cgroup), *map(self._network.by_address.get, addresses)]
         holders += [self._network.by_ifindex.get(link.ifindex) for link in found.links]
         for holder in set(filter(None, holders)):

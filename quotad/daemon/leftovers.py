@@ -18,7 +18,7 @@ from quotad.errors import Refused
 from quotad.kernel import conntrack, links, meter, mounts, pool, systemd
 from quotad.kernel.cgroup import Cgroup, CgroupGone, kill_and_remove
 from quotad.kernel.firewall import table_name
-from quotad.kernel.links import Link
+from quotad.kernel.links import Link, addresses_of
 from quotad.kernel.nftables import Nftables
 from quotad.kernel.pins import Pins
 from quotad.policy.addresses import Address
@@ -99,7 +99,7 @@ def uninstall(settings: Settings, store: Store) -> None:
     for record in store.held_sandboxes():
         if record.launched:
             destroy(record.cgroup, surviving_links(record))
-            conntrack.forget_flows([address for link in record.links for address in link.addresses])
+            conntrack.forget_flows(addresses_of(record.links))
         else:
             _let_go(record, root)
         Space().release(record)

@@ -13,6 +13,7 @@ from quotad.core.signals import Window
 from quotad.kernel import disks, limits, systemd
 from quotad.kernel.activity import PROBED, Activities, Activity
 from quotad.kernel.cgroup import Cgroup, CgroupGone, enable_controllers, offered_controllers
+from quotad.kernel.links import addresses_of
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
 from quotad.policy.units import describe
@@ -60,7 +61,7 @@ class Sandbox:
 
     @property
     def addresses(self) -> list[Address]:
-        return [address for link in self.record.links for address in link.addresses]
+        return addresses_of(self.record.links)
 
     @property
     def state(self) -> SandboxState:

@@ -12,6 +12,7 @@ from quotad.daemon.network import Network, link_bandwidth
 from quotad.daemon.sandbox import Sandbox
 from quotad.kernel import limits
 from quotad.kernel.cgroup import CgroupGone
+from quotad.kernel.links import addresses_of
 from quotad.store.sandbox_record import Control, SandboxRecord
 
 
@@ -85,7 +86,7 @@ def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:
         "runtime": record.runtime,
         "cgroup": str(record.cgroup),
         "links": [link.name for link in record.links],
-        "addresses": [str(address) for link in record.links for address in link.addresses],
+        "addresses": [str(address) for address in addresses_of(record.links)],
         "controls": {rule: control.model_dump(exclude_none=True) for rule, control in record.controls.items()},
         "limit_hits": record.limit_hits,
         "vmm": record.monitor and record.monitor.kind,

@@ -57,6 +57,10 @@ def _routes_for(_thread: int) -> Any:
     return IPRoute()
 
 
+def addresses_of(links: Iterable[Link]) -> list[Address]:
+    return [address for link in links for address in link.addresses]
+
+
 def node_routes() -> Any:
     """This thread's netlink socket in the node's namespace."""
     return _routes_for(threading.get_ident())
