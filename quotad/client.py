@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode
 from quotad import paths
 from quotad.errors import BadInput, Forbidden, NoDaemon, NotFound, QuotadError, Refused
 
+ON_BEHALF_OF = "Quotad-On-Behalf-Of"
 _ERRORS = {error.http_status: error for error in (BadInput, Forbidden, NotFound, Refused)}
 
 
@@ -75,6 +76,7 @@ class Sandbox(TypedDict):
     limit_hits: dict[str, int]
     vmm: str | None
     gpus: int | None
+    pod: str | None
 
 
 class Status(TypedDict):
@@ -127,8 +129,9 @@ class Client:
 
     def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         connection = _Connection(self.socket_path, self._timeout)
+        headers = {ON_BEHALF_OF: quote(os.environ.get("QUOTAD_ON_BEHALF_OF", ""), errors="replace")}
         try:
-            connection.request(method, path, None if body is None else json.dumps(body).encode())
+            connection.request(method, path, None if body is None else json.dumps(body).encode(), headers)
             response = connection.getresponse()
             content = response.read()
         except PermissionError:

@@ -67,7 +67,7 @@ def verify(
         if found["head"] != page["head"]:
             raise Refused(f"the trail is broken after event {found['last']}: its end was removed or replaced")
         # Retention may have moved on since the first page.
-        if found["first"] > Client().call("GET", "/v1/audit?limit=1")["pruned_through"] + 1:
+        if (found["first"] or 0) > Client().call("GET", "/v1/audit?limit=1")["pruned_through"] + 1:
             raise Refused(f"the trail is broken before event {found['first']}: its start was removed")
     if found["first"] is None:
         raise BadInput(f"{file} has no records; give a file that `quotad audit export` wrote")

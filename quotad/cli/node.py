@@ -14,12 +14,24 @@ app = typer.Typer()
 
 
 @app.command()
-def serve(policy: Annotated[Path, typer.Option(help="Reloaded whenever it changes.")]) -> None:
+def serve(
+    policy: Annotated[Path, typer.Option(help="Reloaded whenever it changes.")],
+    check: Annotated[bool, typer.Option("--check", help="Only check the policy and the node settings.")] = False,
+) -> None:
     """Run the daemon. When it stops, every limit, rule and pause stays in force."""
-    from quotad.daemon import serve as daemon
     from quotad.daemon.settings import load_settings
+    from quotad.policy.loading import load_policy
 
-    daemon.serve(load_settings(), policy)
+    settings = load_settings()
+    if check:
+        loaded = load_policy(policy).policy
+        for namespace in settings.kubernetes.namespaces if settings.kubernetes else ():
+            namespace.check_against(loaded)
+        print(f"{policy} and the node settings are valid")
+        return
+    from quotad.daemon import serve as daemon
+
+    daemon.serve(settings, policy)
 
 
 @app.command()

@@ -30,7 +30,8 @@ def hits(rule: str, count: int) -> str:
 
 
 def _sandbox(sandbox: Sandbox) -> Iterator[str]:
-    yield f"sandbox {sandbox['id']}: {sandbox['state']}  {' '.join(sandbox['addresses'])}"
+    where = " ".join(filter(None, (sandbox["pod"], *sandbox["addresses"])))
+    yield f"sandbox {sandbox['id']}: {sandbox['state']}  {where}"
     rows = []
     for rule, control in sandbox["controls"].items():
         count = sandbox["limit_hits"].get(rule)

@@ -53,6 +53,12 @@ class Trip(BaseModel):
     def describe(self) -> str:
         return describe_breach(self.rule, self.limit, self.used, self.cause)
 
+    def outcome(self) -> str:
+        """What became of the session, to follow its name."""
+        if self.failed_steps():
+            return f"MAY NOT BE CONTAINED after {self.describe()}"
+        return f"was {self.action}d by {self.describe()}"
+
 
 class Session(BaseModel):
     id: str

@@ -1,16 +1,19 @@
 """The admin API: HTTP on a unix socket. docs/api.md lists the routes."""
 
 import asyncio
+import dataclasses
 import grp
 import os
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
 
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
+from quotad.client import ON_BEHALF_OF
 from quotad.core.breaker import Input
 from quotad.daemon import commands, status
 from quotad.daemon.callers import Caller, identify
@@ -114,7 +117,7 @@ class AdminApi:
             raise Forbidden("the daemon cannot see the calling process; run both in the node's pid namespace")
         if self._custody.holder_of(caller.cgroup):
             raise Forbidden("a process in a sandbox may not use the admin API")
-        return caller
+        return dataclasses.replace(caller, on_behalf_of=unquote(request.headers.get(ON_BEHALF_OF, ""))[:253])
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:

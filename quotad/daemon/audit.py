@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 import structlog
@@ -13,7 +14,7 @@ from quotad.store.database import Store
 
 _log = structlog.get_logger()
 _ALARMING = {"tripped", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
-_ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing"}
+_ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing", "pods_unguarded"}
 # Evidence has sandboxes' command lines, which are masked as well as they can be, but logs travel far.
 _UNLOGGED = {"at", "kind", "evidence"}
 
@@ -21,6 +22,7 @@ _UNLOGGED = {"at", "kind", "evidence"}
 class Audit:
     def __init__(self, store: Store, metrics: Metrics, reporter: Reporter) -> None:
         self.reporter = reporter
+        self.on_change: Callable[[Session], None] = lambda session: None
         self._store = store
         self._metrics = metrics
         self._unlogged: list[dict[str, Any]] = []
@@ -36,6 +38,8 @@ class Audit:
             return
         self._store.add_event(event)
         self.reporter.on_event(event, session)
+        if session:
+            self.on_change(session)
         if not self._unlogged:
             asyncio.get_running_loop().call_soon(self._write)
         self._unlogged.append(event)

@@ -24,11 +24,14 @@ class Caller:
     login_uid: int
     """Who logged in, which sudo does not change."""
     cgroup: Path
+    on_behalf_of: str = ""
+    """As the caller says, who is trusted."""
 
     @property
     def name(self) -> str:
         user = _user_name(self.uid)
-        return user if self.login_uid in (self.uid, _NO_LOGIN) else f"{_user_name(self.login_uid)} as {user}"
+        user = user if self.login_uid in (self.uid, _NO_LOGIN) else f"{_user_name(self.login_uid)} as {user}"
+        return f"{self.on_behalf_of} through {user}" if self.on_behalf_of else user
 
 
 def identify(connection: socket.socket, cgroup_root: Path) -> Caller | None:

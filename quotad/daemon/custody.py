@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from quotad.core.breaker import Input, Position
+from quotad.core.credentials import Credential
 from quotad.core.session import Session
 from quotad.daemon import leftovers
 from quotad.daemon.denials import Denials
@@ -68,12 +69,16 @@ class Custody:
 
     async def attach(self, claim: Claim, target: Target, by: str) -> Sandbox:
         found = await self._network.worker(discover, target, self.root)
-        await self._wait_for_previous_holders(found)
         # One that is held and frozen could not answer.
-        known = held_already.record.monitor if (held_already := self.by_cgroup.get(found.cgroup)) else None
+        same = self.by_cgroup.get(found.cgroup)
+        known = same.record.monitor if same and same.cgroup.exists and not same.releasing else None
         if target.vmm and target.vmm_socket and (known is None or is_replaced(known)):
             monitor = await find_monitor(target.vmm, target.vmm_socket, found.cgroup, self.root)
             found = dataclasses.replace(found, monitor=monitor)
+        return await self.take(claim, found, by)
+
+    async def take(self, claim: Claim, found: Found, by: str) -> Sandbox:
+        await self._wait_for_previous_holders(found)
         async with self._enforcer.changing:
             if sandbox := self.by_cgroup.get(found.cgroup):
                 return await self._attach_again(sandbox, claim, found)
@@ -107,7 +112,7 @@ class Custody:
     def _build(self, pid: int, folder: str | None) -> Found:
         workspace = workspaces.named_workspace(Path(folder), None) if folder else None
         try:
-            if links.shares_node_network(pid) or links.links_of(pid):
+            if links.shares_node_network(pid) or links.links_of(links.network_of(pid)):
                 raise Refused(f"process {pid} must wait in an empty network namespace of its own")
         except FileNotFoundError:
             raise Refused(f"process {pid} has exited, or the daemon cannot see it") from None
@@ -193,6 +198,7 @@ class Custody:
             links=(),
             namespaces=found.namespaces,
             monitor=found.monitor,
+            pod=found.pod,
             workspace=found.workspace,
             gpus=found.gpus,
             attached_at=time.time(),
@@ -226,8 +232,7 @@ class Custody:
         self._network.set_links(sandbox, found.links)
         await self._network.look_for_bypass(sandbox)
         await self._enforcer.hold_space(held, sandbox)
-        for rule, cause in () if profile.observes else sandbox.obstacles(profile).items():
-            raise Unenforceable(rule, cause)
+        sandbox.check_can_be_held(profile)
         # Things may have changed while the workers looked.
         session.check_admits_sandboxes()
         self._enforcer.keep(held)
@@ -283,11 +288,55 @@ class Custody:
         known = sandbox.record.links
         if added := [link for link in found.links if link.ifindex not in {each.ifindex for each in known}]:
             held = self.session_of(sandbox)
-            self._network.set_links(sandbox, [*known, *added])
+            sandbox.record.namespaces = found.namespaces or sandbox.record.namespaces
+            self._network.set_links(
+                sandbox, [*await self._network.worker(leftovers.surviving_links, sandbox.record), *added]
+            )
             self._enforcer.audit.record("links_added", held.session, links=[link.name for link in added])
             await self._network.hold([held], only=sandbox)
+            await self._network.look_for_bypass(sandbox)
             self.on_hold(sandbox)
         return sandbox
+
+    async def transfer(self, sandbox: Sandbox, claim: Claim, by: str) -> None:
+        """Move a pod from its warm pool's session to its claimant's. It is held throughout."""
+        enforcer = self._enforcer
+        async with enforcer.changing:
+            if sandbox.releasing or not sandbox.cgroup.exists:
+                return
+            old, new = self.session_of(sandbox), self._session_for(claim, launched=False)
+            enforcer.evaluate(old)
+            old.session.check_admits_sandboxes()
+            sandbox.prepare(new.session.effective)
+            sandbox.check_can_be_held(new.session.effective)
+            enforcer.keep(new)
+            enforcer.end_signals_of(old, sandbox)
+            del old.sandboxes[sandbox.id]
+            old.measure()
+            assert sandbox.record.pod and new.account
+            sandbox.record.pod.is_warm = False
+            sandbox.windows.clear()
+            self.register(new, sandbox)
+            enforcer.evaluate(new)
+            new.account.follow(new.session.position)
+            for session in (old.session, new.session):
+                enforcer.audit.record("claimed", session, sandbox=sandbox.id, pool=old.session.id, by=by)
+            await enforcer.reconfigure([new])
+            enforcer.forget_if_idle(old)
+
+    async def register_credential(self, claim: Claim, credential: Credential, by: str) -> Credential:
+        revoker = self._enforcer.tripping.revoker
+        # Under the lock, or an attach that is opening the same session would make a twin of it.
+        async with self._enforcer.changing:
+            try:
+                session = self.find_or_open(claim).session
+            except Refused:
+                revoker.discard(credential)
+                raise
+            credential = revoker.register(session, credential, by)
+        # A credential outlives a power cut, so its record must.
+        await asyncio.to_thread(self._enforcer.store.checkpoint)
+        return credential
 
     def release_if_over(self, sandbox: Sandbox) -> None:
         """An attached cgroup that is merely empty stays held: its runtime may start a process in it again."""

@@ -15,6 +15,7 @@ from quotad.daemon.settings import Settings
 from quotad.daemon.tasks import Shared, spawn
 
 LONGEST_DRILL = 300
+_EDGE_WAITED_FOR = 120
 _HELD = "held sandboxes"
 
 
@@ -27,6 +28,9 @@ class Drills:
         self._metrics = metrics
 
     async def keep_schedule(self) -> None:
+        # An edge that runs as its own service may still be starting.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._enforcer.network.edge.ready.wait(), _EDGE_WAITED_FOR)
         while interval := self._settings.drill_every:
             # A drill that raises is logged, and its due time passes, which alerts.
             await asyncio.wait([spawn(self.run())])

@@ -107,8 +107,8 @@ class EdgeLink:
 
         path = protocol.socket_path(str(self._settings.socket))
         server = await asyncio.start_unix_server(serve, path, limit=protocol.MAX_LINE)
-        os.chown(path, self._settings.edge_uid, -1)
         Path(path).chmod(0o600)
+        os.chown(path, self._settings.edge_uid, -1)
         return server
 
     async def _greet(self, reader: asyncio.StreamReader) -> list[EdgeEndpoint]:
@@ -118,6 +118,7 @@ class EdgeLink:
                 resolvers=self._settings.resolvers,
                 extra_metadata=self._settings.extra_metadata_addresses,
                 sandboxes=list(self._sandboxes),
+                cluster_domain=self._settings.kubernetes and self._settings.kubernetes.cluster_domain,
             )
         )
         for digest in self._policies:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -18,6 +19,9 @@ class Health:
         self._enforcer = enforcer
         self._metrics = metrics
         self._file = file
+        self.more_faults: list[Callable[[], list[str]]] = []
+        self.more_warnings: list[Callable[[], list[str]]] = []
+        """These leave the node ready."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -45,6 +49,7 @@ class Health:
             self._enforcer.store.failure,
             None if network.edge.connected else "the edge is not running, so sandboxes cannot use names",
             "the nftables table is being repaired" if network.firewall_damaged else None,
+            *(fault for find in self.more_faults for fault in find()),
         ]
         return [fault for fault in faults if fault]
 
@@ -75,7 +80,7 @@ class Health:
         return {
             "policy_sha256": self._enforcer.policy.sha256,
             "policy_error": self._policy_error(),
-            "faults": self._faults() + self._stuck(),
+            "faults": self._faults() + self._stuck() + [each for find in self.more_warnings for each in find()],
         }
 
     async def _alive(self, _request: web.Request) -> web.Response:

@@ -10,6 +10,7 @@ from quotad.daemon.tasks import Worker
 from quotad.kernel import systemd
 from quotad.kernel.meter import Account
 from quotad.kernel.ruleset import Rules
+from quotad.policy.network import NetworkPolicy
 from quotad.policy.schema import Profile
 
 
@@ -27,6 +28,15 @@ class Held:
     @property
     def rules(self) -> Rules:
         return Rules(self.session.effective.network, self.session.effective.observes)
+
+    def firewall_rules(self, sandbox: Sandbox) -> Rules:
+        """Kubelet may call a pod on the ports of its probes."""
+        rules, pod = self.rules, sandbox.record.pod
+        if not (pod and pod.probe_ports):
+            return rules
+        kubelet = [{"from": address, "ports": pod.probe_ports} for address in pod.probed_from]
+        network = dict(rules.network) | {"inbound": [*rules.network.inbound, *kubelet]}
+        return Rules(NetworkPolicy.model_validate(network), rules.observes)
 
     def measure(self) -> bool:
         """Charge what was used since the last call. True if that includes CPU time."""

@@ -21,6 +21,7 @@ from quotad.kernel.firewall import table_name
 from quotad.kernel.links import Link, addresses_of
 from quotad.kernel.nftables import Nftables
 from quotad.kernel.pins import Pins
+from quotad.kubernetes import cni_config
 from quotad.policy.addresses import Address
 from quotad.runtimes import monitors
 from quotad.runtimes.vmm import VmmFailure
@@ -95,6 +96,8 @@ def _let_go(record: SandboxRecord, root: Path) -> None:
 def uninstall(settings: Settings, store: Store) -> None:
     """Release everything. The database stays, as it has the audit trail. Hold the state folder's lock."""
     root = mounts.cgroup_root()
+    if settings.kubernetes:
+        cni_config.remove(settings.kubernetes)
     destroy(launch_parent(root, settings.instance), ())
     for record in store.held_sandboxes():
         if record.launched:

@@ -98,7 +98,7 @@ class Network:
             assert held.account
             self.tell_edge(held)
             for sandbox in [only] if only else held.sandboxes.values():
-                guards[sandbox.id] = Guard(sandbox.record.links, held.rules)
+                guards[sandbox.id] = Guard(sandbox.record.links, held.firewall_rules(sandbox))
                 assert sandbox.activity
                 for link in sandbox.record.links:
                     bandwidth = link_bandwidth(held.session.effective, sandbox)

@@ -1,6 +1,5 @@
 """The admin API's routes for credentials, alerts, drills, plans and the audit trail."""
 
-import asyncio
 from typing import Annotated
 
 from aiohttp import web
@@ -12,7 +11,6 @@ from quotad.daemon.custody import Claim, Custody
 from quotad.daemon.drilling import Drills
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.revoking import Registration
-from quotad.errors import Refused
 from quotad.policy.schema import Identifier, Policy, Profile
 from quotad.runtimes.discovery import Target
 from quotad.store import history, retention
@@ -58,19 +56,8 @@ class OnCallApi:
 
     async def _register(self, request: web.Request) -> web.Response:
         by, asked = self._api.caller(request).name, await body_of(request, CredentialRequest)
-        revoker = self._enforcer.tripping.revoker
-        credential = await revoker.admit(asked.session, asked)
-        # Under the lock, or an attach that is opening the same session would make a twin of it.
-        async with self._enforcer.changing:
-            try:
-                session = self._custody.find_or_open(asked).session
-            except Refused:
-                revoker.discard(credential)
-                raise
-            credential = revoker.register(session, credential, by)
-        # A credential outlives a power cut, so its record must.
-        await asyncio.to_thread(self._enforcer.store.checkpoint)
-        return web.json_response(credential.shown())
+        credential = await self._enforcer.tripping.revoker.admit(asked.session, asked)
+        return web.json_response((await self._custody.register_credential(asked, credential, by)).shown())
 
     async def _forget(self, request: web.Request) -> web.Response:
         by, order = self._api.caller(request).name, await body_of(request, commands.Order)

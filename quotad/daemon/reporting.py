@@ -12,7 +12,6 @@ from quotad.store.database import Store
 from quotad.wording import credential_text, step_text
 
 _EVENT_LASTS = 15 * 60
-_DONE = {"pause": "paused", "isolate": "isolated", "terminate": "terminated"}
 
 # By event: the severity and headline of the state that it starts, and the event that ends it.
 _NODE_STATES: dict[str, tuple[Severity, str, str]] = {
@@ -22,6 +21,7 @@ _NODE_STATES: dict[str, tuple[Severity, str, str]] = {
         "the nftables table cannot be written, so rules are out of date or traffic is cut",
         "repaired",
     ),
+    "pods_unguarded": ("critical", "a selected pod runs unheld, or could start so", "pods_guarded"),
     "drill_failed": ("critical", "a guard failed its drill", "drill_passed"),
     "store_failing": ("critical", "the store cannot be written, so new sandboxes are refused", "store_recovered"),
 }
@@ -106,15 +106,13 @@ class Reporter:
 
     def _trip_alert(self, session: Session, trip: Trip) -> Alert:
         severity: Severity = "info" if trip.rule == "manual" else "warning" if trip.by_edit else "critical"
-        if trip.failed_steps():
-            what = f"MAY NOT BE CONTAINED after {trip.describe()}"
-        else:
-            what = f"was {_DONE[trip.action]} by {trip.describe()}"
         credentials = [each for each in self._store.credentials(session.id) if (each.due_at or 0) >= trip.at]
         details = [f"rule: {trip.line}"] * bool(trip.line) + [step_text(step.model_dump()) for step in trip.steps[:50]]
         details += [credential_text(credential.shown()) for credential in credentials]
         facts = {"rule": trip.rule, "limit": trip.limit, "used": trip.used}
-        return _about(session, "trip", severity, what, **facts, details=details, next_commands=session.next_commands())
+        return _about(
+            session, "trip", severity, trip.outcome(), **facts, details=details, next_commands=session.next_commands()
+        )
 
     def _signal_alerts(self, session: Session) -> dict[str, Alert]:
         """One signal is a hint. Several at once are worth waking someone for, unless the breaker has tripped."""

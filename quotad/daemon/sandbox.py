@@ -10,6 +10,7 @@ from typing import Literal
 
 from quotad.core.breaker import Hold
 from quotad.core.signals import Window
+from quotad.errors import Unenforceable
 from quotad.kernel import disks, limits, systemd
 from quotad.kernel.activity import PROBED, Activities, Activity
 from quotad.kernel.cgroup import Cgroup, CgroupGone, enable_controllers, offered_controllers
@@ -25,6 +26,8 @@ SandboxState = Literal["running", "paused", "exited"]
 _HIT_COUNTERS = {"limits.memory": ("memory.events", "oom_kill"), "limits.pids": ("pids.events", "max")}
 _GUEST_PIDS = "the guest's processes are invisible to the node, and a limit on the runtime's threads would crash it"
 _GUEST_UNSEEN = "what happens inside gVisor or a VM is invisible to the node"
+_GUEST_GPUS = "the node cannot see which GPUs the guest has; give their number with --gpus"
+_POD_GPUS = "the pod has resource claims, which do not say how many GPUs it gets; ask for them under resources.limits"
 _NO_PROBE = "this kernel refused the probe; process_burst needs raw tracepoints, and file_burst BTF and fentry"
 
 
@@ -133,7 +136,7 @@ class Sandbox:
         if not profile.limits.disk_space:
             found.pop("limits.disk_space", None)
         if profile.budgets.gpu_time and self.record.gpus is None:
-            found["budgets.gpu_time"] = "the node cannot see which GPUs the guest has; give their number with --gpus"
+            found["budgets.gpu_time"] = _POD_GPUS if self.record.pod else _GUEST_GPUS
         for rule, controllers in self._demands(profile):
             for name in set(controllers) - self._controllers:
                 found[rule] = (
@@ -157,6 +160,10 @@ class Sandbox:
                     )
         return found
 
+    def check_can_be_held(self, profile: Profile) -> None:
+        for rule, cause in () if profile.observes else self.obstacles(profile).items():
+            raise Unenforceable(rule, cause)
+
     def _wanted_knobs(self, profile: Profile, hold: Hold) -> limits.Knobs:
         values = {} if profile.observes else limits.values_of(profile.limits)
         blocked = self.obstacles(profile)
@@ -179,7 +186,7 @@ class Sandbox:
         wanted = self._wanted_knobs(profile, hold)
         self._knobs_touched.update(wanted)
         loosened = self.record.ceilings.apply(self.cgroup, wanted)
-        if hold == "none":
+        if hold != "isolate":
             self.cores = min(profile.limits.cpu or math.inf, limits.cores_allowed(self.cgroup))
         return loosened
 

@@ -124,12 +124,21 @@ class Daemon:
         spawn(every(min(settings.retention, 60), self._prune))
 
         health = Health(self.enforcer, self.metrics, file)
-        if settings.metrics_listen:
-            await health.listen(*settings.metrics_listen)
-        listener.listen(1024)
         self._drills = Drills(settings, self.enforcer, self.custody, self.metrics)
         api = AdminApi(self.enforcer, self.custody, health)
         api.app.add_routes(OnCallApi(self.enforcer, self.custody, self._drills, api).routes())
+        if settings.kubernetes:
+            # Other nodes need not pay for its client.
+            from quotad.daemon.cluster import Cluster
+
+            cluster = Cluster(settings, self.enforcer, self.custody)
+            api.app.add_routes(cluster.routes())
+            health.more_faults.append(cluster.faults)
+            health.more_warnings.append(cluster.warnings)
+            await cluster.start()
+        if settings.metrics_listen:
+            await health.listen(*settings.metrics_listen)
+        listener.listen(1024)
         spawn(api.serve(listener))
         spawn(self._drills.keep_schedule())
         self.audit.record("started", adopted=len(self.custody.sandboxes), policy_sha256=policy.sha256)
@@ -256,3 +265,7 @@ def serve(settings: Settings, policy_path: Path) -> None:
     prepare_process(settings)
     leftovers.lock_state(settings.state_dir)
     uvloop.run(_serve(settings, policy_path))
+    if settings.kubernetes:
+        from quotad.daemon.leaving import leave_if_uninstalled
+
+        leave_if_uninstalled(settings)

@@ -17,6 +17,7 @@ from quotad.credentials import AnyIssuer
 from quotad.errors import BadInput
 from quotad.kernel.layout import MAX_ACCOUNTS
 from quotad.kernel.pool import Pool
+from quotad.kubernetes.settings import Kubernetes
 from quotad.outbound.secrets import Secret
 from quotad.policy.addresses import Network
 from quotad.policy.base import AnyCase, Duration
@@ -87,6 +88,7 @@ class Settings(BaseSettings):
     token_key: Annotated[Secret | None, NoDecode] = None
     drill_every: Annotated[Duration | None, BeforeValidator(_unless_off)] = Field("1h", validate_default=True)
     drill_folder: Path | None = None
+    kubernetes: Kubernetes | None = None
 
     @classmethod
     def settings_customise_sources(

@@ -21,6 +21,8 @@ class Space:
         if limit is None:
             self.release(record)
             return None, False
+        if record.pod:
+            return "a pod has no one folder to cap; use budgets.disk_written, and an ephemeral-storage limit", False
         if workspace is None:
             return "the sandbox has no workspace that quotad knows of; name its folder with --workspace", False
         folder = next(iter(workspace.folders))

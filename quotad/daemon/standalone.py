@@ -24,6 +24,7 @@ from quotad.store.database import Store
 
 # A folder younger than this may belong to a daemon that has not locked it yet.
 _ABANDONED_AFTER = 2
+_STANDING_ALONE: dict[str, object] = {"receivers": {}, "issuers": {}, "drill_every": None, "kubernetes": None}
 _TERMINATE = {"action": "terminate"}
 
 
@@ -71,7 +72,7 @@ def main(policy_name: str) -> None:
         content = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
         policy = _always_terminating(parse_policy(content, policy_name))
         # Whoever ran the command sees how it ended, and no state is left from which to resolve an alert.
-        settings = load_settings().model_copy(update={"receivers": {}, "issuers": {}, "drill_every": None})
+        settings = load_settings().model_copy(update=_STANDING_ALONE)
         prepare_process(settings)
         leftovers.lock_state(settings.state_dir)
         try:
@@ -89,4 +90,4 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         main(sys.argv[1])
     else:
-        _remove(load_settings())
+        _remove(load_settings().model_copy(update=_STANDING_ALONE))

@@ -91,6 +91,7 @@ def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:
         "limit_hits": record.limit_hits,
         "vmm": record.monitor and record.monitor.kind,
         "gpus": record.gpus,
+        "pod": record.pod and f"{record.pod.namespace}/{record.pod.name}",
     }
 
 

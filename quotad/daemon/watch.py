@@ -28,7 +28,8 @@ _PAUSED_VMM_CORES = 0.01
 
 def _is_in_namespace(cgroup: Path, namespace_id: int) -> bool:
     with suppress(OSError):
-        return namespace_id in map(links.namespace_id_of, links.one_in_each_namespace(pids_under(cgroup)))
+        networks = map(links.network_of, links.one_in_each_namespace(pids_under(cgroup)))
+        return namespace_id in map(links.namespace_id_of, networks)
     return False
 
 
@@ -185,7 +186,8 @@ class Watch:
     async def _check_links(self) -> None:
         async with self._enforcer.changing:
             changed, self._changed_links = self._changed_links, set()
-            for ifindex in changed:
+            # Held links first: a new link may have the namespace id of one of them that has just gone.
+            for ifindex in sorted(changed, key=lambda ifindex: ifindex not in self._network.by_ifindex):
                 if sandbox := self._network.by_ifindex.get(ifindex):
                     await self._check_links_of(sandbox)
                 elif side := await self._network.worker(links.host_side, index=ifindex):

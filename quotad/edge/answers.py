@@ -51,8 +51,13 @@ class Answers:
         allowed = name is not None and bool(verdicts.rules_for_name(tenant.policy, name))
         reply = dns.message.make_response(query, recursion_available=True, our_payload=_UDP_PAYLOAD, pad=0)
 
-        if name is None or not (allowed or tenant.observes):
-            tenant.deny("network.allow", name or "(malformed)", 0, "dns")
+        if name and not (allowed or tenant.observes) and (found := await self._service(tenant, name, question.rdtype)):
+            reply.set_rcode(found.rcode)
+            if found.data:
+                reply.answer.append(dns.rrset.from_rdata_list(question.name, found.ttl, list(found.data)))
+        elif name is None or not (allowed or tenant.observes):
+            if not (name and self._is_search(tenant, name)):
+                tenant.deny("network.allow", name or "(malformed)", 0, "dns")
             # Stub resolvers go on down their search list after NXDOMAIN, but give up after REFUSED.
             reply.set_rcode(dns.rcode.NXDOMAIN)
             if query.edns >= 0:
@@ -70,6 +75,24 @@ class Answers:
                 reply.answer.append(dns.rrset.from_rdata_list(question.name, records.ttl, list(records.data)))
         most = min(max(query.payload, 512), _UDP_PAYLOAD) if over_udp else 65535
         return reply.to_wire(max_size=most, prefer_truncation=True)
+
+    def _is_search(self, tenant: Tenant, name: str) -> bool:
+        """With ndots:5, each look-up starts with several of these. Only the name itself counts as a denial."""
+        in_cluster = bool(self._tenants.cluster_domain) and name.endswith(f".{self._tenants.cluster_domain}")
+        stems = self._upstream.without_search_domain(name)
+        return in_cluster or any(verdicts.rules_for_name(tenant.policy, stem) for stem in stems)
+
+    async def _service(self, tenant: Tenant, name: str, kind: RdataType) -> Records | None:
+        """A Service's name needs no rule of its own: it gives those of its addresses that `allow_private` opens."""
+        policy, domain = tenant.policy, self._tenants.cluster_domain
+        if not (
+            domain and policy.allow_private and kind in _ADDRESS_KINDS and name.split(".", 2)[2:] == [f"svc.{domain}"]
+        ):
+            return None
+        records = await self._upstream.look_up(name, kind)
+        opened = [rule.network for rule in policy.allow_private if rule.network]
+        kept = [each for each in records.data if any(parse_address(each.to_text()) in network for network in opened)]
+        return Records(records.rcode, kept, records.ttl)
 
     def _reachable(self, tenant: Tenant, name: str, records: Records) -> Records:
         kept = []

@@ -30,6 +30,7 @@ class Welcome(Message):
     listen: list[IPvAnyAddress]
     resolvers: list[IPvAnyAddress]
     extra_metadata: list[IPvAnyAddress]
+    cluster_domain: str | None
     sandboxes: list[str]
     """Those that still exist. An edge that outlived the last enforcer forgets the rest."""
 

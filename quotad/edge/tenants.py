@@ -94,11 +94,13 @@ class Tenants:
     def __init__(self) -> None:
         self.by_address: dict[Address, Tenant] = {}
         self.node = verdicts.Node(self.by_address)
+        self.cluster_domain: str | None = None
         self._by_id: dict[str, Tenant] = {}
         self._policies: dict[str, NetworkPolicy] = {}
 
     def welcome(self, message: protocol.Welcome) -> None:
         self.node = verdicts.Node(self.by_address, metadata_addresses(message.extra_metadata))
+        self.cluster_domain = message.cluster_domain
         self._policies.clear()
         for gone in self._by_id.keys() - set(message.sandboxes):
             self.remove(gone)

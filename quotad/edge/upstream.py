@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import dns.asyncresolver
@@ -38,12 +39,19 @@ class Upstream:
     def _current_resolver(self) -> dns.asyncresolver.Resolver:
         # DHCP and VPN clients rewrite resolv.conf.
         if self._resolver is None or time.monotonic() - self._configured_at > _CONFIGURATION_SECONDS:
-            resolver = dns.asyncresolver.Resolver(configure=not self.servers)
+            resolver = dns.asyncresolver.Resolver(configure=False)
+            with suppress(dns.resolver.NoResolverConfiguration):
+                resolver.read_resolv_conf("/etc/resolv.conf")
             if self.servers:
                 resolver.nameservers = [str(server) for server in self.servers]
             resolver.cache, resolver.lifetime, resolver.timeout = self._cache, _TIMEOUT, _TIMEOUT / 3
             self._resolver, self._configured_at = resolver, time.monotonic()
         return self._resolver
+
+    def without_search_domain(self, name: str) -> list[str]:
+        """What a stub resolver with the node's search list may have been asked for."""
+        suffixes = [f".{domain.to_text(omit_final_dot=True).lower()}" for domain in self._current_resolver().search]
+        return [name.removesuffix(suffix) for suffix in suffixes if name.endswith(suffix)]
 
     async def look_up(self, name: str, kind: RdataType) -> Records:
         """The records at the end of the name's CNAME chain, with the chain's shortest TTL."""

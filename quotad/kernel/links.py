@@ -72,8 +72,12 @@ def routes_inside(namespace: int) -> Iterator[Any]:
         yield routes
 
 
+def network_of(pid: int) -> str:
+    return f"/proc/{pid}/ns/net"
+
+
 def shares_node_network(pid: int) -> bool:
-    return os.path.samefile(f"/proc/{pid}/ns/net", "/proc/thread-self/ns/net")  # noqa: PTH121
+    return os.path.samefile(network_of(pid), "/proc/thread-self/ns/net")  # noqa: PTH121
 
 
 def _kind(message: Any) -> str:
@@ -147,6 +151,12 @@ def _check_routed_here(link: Link, address: Address) -> None:
         )
 
 
+def sources_towards(addresses: Iterable[Address]) -> tuple[Address, ...]:
+    """The node's own addresses, as its programs would use them to call these."""
+    routes = [route for address in addresses for route in node_routes().route("get", dst=str(address))]
+    return tuple(parse_address(source) for route in routes if (source := route.get("prefsrc")))
+
+
 def named_link(name: str, sandbox_mac: str | None, addresses: Sequence[Address]) -> Link:
     side = host_side(ifname=name)
     if side is None:
@@ -160,26 +170,26 @@ def one_in_each_namespace(pids: Iterable[int]) -> list[int]:
     found: dict[int, int] = {}
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
-            found.setdefault(os.stat(f"/proc/{pid}/ns/net").st_ino, pid)  # noqa: PTH116
+            found.setdefault(os.stat(network_of(pid)).st_ino, pid)  # noqa: PTH116
     return list(found.values())
 
 
-def namespace_id_of(pid: int) -> int:
-    """The number by which the node's links name a process's network namespace. One with no link yet is given one."""
-    with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
+def namespace_id_of(network: str) -> int:
+    """The number by which the node's links name a network namespace. One with no link yet is given one."""
+    with syscalls.opened(network) as namespace:
         if (found := node_routes().get_netnsid(fd=namespace)["nsid"]) in (None, -1, 2**32 - 1):
             node_routes().set_netnsid(fd=namespace)
             found = node_routes().get_netnsid(fd=namespace)["nsid"]
     return int(found)
 
 
-def links_of(pid: int, given: Sequence[Address] = ()) -> list[Link]:
-    """Every way out of a process's network namespace. `given` replaces the addresses that it claims."""
-    with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
+def links_of(network: str, given: Sequence[Address] = ()) -> list[Link]:
+    """Every way out of a network namespace. `given` replaces the addresses that it claims."""
+    with syscalls.opened(network) as namespace:
         with routes_inside(namespace) as routes:
             inner, claimed = list(routes.link("dump")), list(routes.addr("dump"))
         sides = {message["index"]: _far_end(message) for message in inner if message["index"] != 1}
-    namespace_id = namespace_id_of(pid)
+    namespace_id = namespace_id_of(network)
 
     exits = [message for message in inner if sides.get(message["index"]) is not None]
     found = []

@@ -5,6 +5,7 @@ the link or the route that is named after it.
 """
 
 import errno
+import os
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -130,7 +131,9 @@ class Pool:
         gateways = self._addresses(1, with_ipv6=True)
         with routes_inside(namespace) as inside:
             eth0 = if_nametoindex("eth0")
-            Path("/proc/sys/net/ipv4/ping_group_range").write_text("0 2147483647")
+            # In a container it is read-only, and the drill's canaries need no ping.
+            if os.access(ping := Path("/proc/sys/net/ipv4/ping_group_range"), os.W_OK):
+                ping.write_text("0 2147483647")
             for index in (_LOOPBACK, eth0):
                 inside.link("set", index=index, state="up")
             for address, gateway in zip(link.addresses, gateways, strict=False):

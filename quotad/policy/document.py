@@ -122,8 +122,8 @@ def _flatten(node: _Node, path: KeyPath, lines: dict[KeyPath, int]) -> Any:
     if isinstance(node.value, dict):
         folded: dict[str, _Node] = {}
         for key, child in node.value.items():
-            # Keys under `match` are labels, whose case is the user's own.
-            _add(folded, key if path[-1:] == ("match",) else key.strip().lower(), child)
+            # The case of a label is the user's own.
+            _add(folded, key if path[-1:] in {("match",), ("labels",)} else key.strip().lower(), child)
         return {key: _flatten(child, (*path, key), lines) for key, child in folded.items()}
     return node.value
 

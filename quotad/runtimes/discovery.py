@@ -16,7 +16,7 @@ from quotad.kernel.links import Link
 from quotad.kernel.workspaces import Workspace
 from quotad.policy.base import AnyCase
 from quotad.runtimes import gpus
-from quotad.store.sandbox_record import Monitor, Runtime, VmmKind
+from quotad.store.sandbox_record import Monitor, PodRecord, Runtime, VmmKind
 
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 
@@ -53,6 +53,7 @@ class Found:
     gpus: int | None = None
     namespaces: tuple[int, ...] = ()
     monitor: Monitor | None = None
+    pod: PodRecord | None = None
 
 
 def discover(target: Target, root: Path) -> Found:
@@ -126,8 +127,8 @@ def _find_links(target: Target, pids: Sequence[int]) -> tuple[list[Link], list[i
                 f"process {pid} shares the node's network, where no rule can tell its traffic from the node's; "
                 "give the sandbox a cgroup and a network namespace of its own, or name a VM's tap with --link"
             )
-        found += links.links_of(pid, target.addresses)
-        namespaces.append(links.namespace_id_of(pid))
+        found += links.links_of(links.network_of(pid), target.addresses)
+        namespaces.append(links.namespace_id_of(links.network_of(pid)))
     if not namespaces:
         raise ProcessLookupError
     if target.addresses and len(found) != 1:

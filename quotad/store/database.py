@@ -62,13 +62,13 @@ class Store:
         self._sandboxes |= self._held_by_session.get(session.id, {})
 
     def save_sandbox(self, session: Session, record: SandboxRecord) -> None:
-        held = self._held_by_session.setdefault(session.id, {})
-        held[record.id] = record
+        """A sandbox that was another session's becomes this one's."""
+        (held := self._held_by_session.pop(record.session, {})).pop(record.id, None)
+        self._held_by_session |= {record.session: held} if held else {}
+        record.session, self._sandboxes[record.id] = session.id, record
+        if record.released_at is None:
+            self._held_by_session.setdefault(session.id, {})[record.id] = record
         self.save_session(session)
-        if record.released_at is not None:
-            del held[record.id]
-        if not held:
-            del self._held_by_session[session.id]
 
     def save_credential(self, credential: Credential) -> None:
         self._credentials[credential.id] = credential
@@ -111,7 +111,8 @@ class Store:
                     [(each.id, each.posture.state, now, each.model_dump_json()) for each in self._sessions.values()],
                 )
                 transaction.executemany(
-                    "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET held = ?3, data = ?4",
+                    "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4) "
+                    "ON CONFLICT DO UPDATE SET session = ?2, held = ?3, data = ?4",
                     [
                         (each.id, each.session, each.released_at is None, each.model_dump_json())
                         for each in self._sandboxes.values()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, IPvAnyAddress
 
 from quotad.kernel.limits import Ceilings
 from quotad.kernel.links import Link
@@ -22,6 +22,16 @@ class Monitor(BaseModel):
     memory_needed: int = 0
     asked_to_pause: bool = False
     confirmed_paused: bool = False
+
+
+class PodRecord(BaseModel):
+    namespace: str
+    name: str
+    uid: str
+    is_warm: bool = False
+    """It has yet to be claimed from its pool."""
+    probe_ports: tuple[int, ...] = ()
+    probed_from: tuple[IPvAnyAddress, ...] = ()
 
 
 class Control(BaseModel):
@@ -45,6 +55,7 @@ class SandboxRecord(BaseModel):
     namespaces: tuple[int, ...] = ()
     """Its network namespaces, by the node's ids for them, which are reused."""
     monitor: Monitor | None = None
+    pod: PodRecord | None = None
     workspace: Workspace | None = None
     gpus: int | None = None
     """None if it cannot be known."""

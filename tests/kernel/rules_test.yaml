@@ -1,5 +1,5 @@
 # For promtool. Each rule is shown quiet, then firing.
-rule_files: [../../deploy/monitoring/rules.yaml]
+rule_files: [../../deploy/helm/monitoring/rules.yaml]
 tests:
   - interval: 1m
     input_series:

@@ -10,7 +10,7 @@ from tests.lab.traffic import try_connect
 from tests.lab.vm import CHECKOUT
 from tests.lab.world import PRIVATE, eventually, sh
 
-SHIPPED = CHECKOUT / "deploy/monitoring"
+SHIPPED = CHECKOUT / "deploy/helm/monitoring"
 
 
 def test_each_rule_fires_when_it_should():

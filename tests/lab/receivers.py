@@ -56,8 +56,8 @@ class Slack(StandIn):
 class Owner(StandIn):
     """It checks signatures with the specification's own library, and drops an id that it has seen."""
 
-    def __init__(self, reply=None):
-        super().__init__(self.receive)
+    def __init__(self, reply=None, **options):
+        super().__init__(self.receive, **options)
         self.events, self._reply = {}, reply
         self.settings = {"kind": "webhook", "url": self.url, "secret": WEBHOOK_SECRET}
 

@@ -127,7 +127,7 @@ class Request:
 class StandIn:
     """`answer` takes a request, and gives a status with an optional body and headers; or None, to hang up."""
 
-    def __init__(self, answer=lambda request: (200,)):
+    def __init__(self, answer=lambda request: (200,), address="127.0.0.1"):
         self.answer, self.requests, stand_in = answer, [], self
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -155,10 +155,10 @@ class StandIn:
             def log_message(self, *_):
                 pass
 
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = http.server.ThreadingHTTPServer((address, 0), Handler)
         self._server.socket.listen(1024)
         self.port = self._server.server_port
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{address}:{self.port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     @property

@@ -131,29 +131,33 @@ def accelerator():
     return ["-accel", os.environ.get("VM_ACCEL") or "tcg,thread=multi"]
 
 
-def run_in_vm(command):
-    """The command's exit status. Its output goes to this process's."""
+def prepare_boot(folder, command):
+    """QEMU's arguments. The VM sees the folder as /exchange."""
     image, modules = unpacked_kernel()
     compileall.compile_dir(CHECKOUT / "quotad", quiet=1)
+    init = INIT.format(release=modules.name, modules=modules.resolve(), marker=MARKER)
+    (folder / "job.service").write_text(SERVICE)
+    job = JOB.format(directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH)
+    (folder / "job.sh").write_text(job)
+    build_disk(folder / "scratch.img")
+    return [
+        *("qemu-system-x86_64", *accelerator(), "-cpu", "max", "-smp", "2", "-m", "3G"),
+        *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+        *("-kernel", image, "-initrd", build_initramfs(folder, init, BOOT_MODULES)),
+        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 sysrq_always_enabled"),
+        *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
+        *("-virtfs", f"local,path={folder},mount_tag=exchange,security_model=none"),
+        *("-drive", f"file={folder}/scratch.img,format=raw,if=virtio,cache=unsafe"),
+        *("-serial", f"file:{folder}/console.log"),
+        *("-device", "virtio-serial", "-chardev", "stdio,id=job,signal=on", "-device", "virtconsole,chardev=job"),
+    ]
+
+
+def run_in_vm(command):
+    """The command's exit status. Its output goes to this process's."""
     with tempfile.TemporaryDirectory(prefix="quotad-vm-") as name:
         folder = Path(name)
-        init = INIT.format(release=modules.name, modules=modules.resolve(), marker=MARKER)
-        (folder / "job.service").write_text(SERVICE)
-        job = JOB.format(directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH)
-        (folder / "job.sh").write_text(job)
-        build_disk(folder / "scratch.img")
-        qemu = [
-            *("qemu-system-x86_64", *accelerator(), "-cpu", "max", "-smp", "2", "-m", "3G"),
-            *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
-            *("-kernel", image, "-initrd", build_initramfs(folder, init, BOOT_MODULES)),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 sysrq_always_enabled"),
-            *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
-            *("-virtfs", f"local,path={folder},mount_tag=exchange,security_model=none"),
-            *("-drive", f"file={folder}/scratch.img,format=raw,if=virtio,cache=unsafe"),
-            *("-serial", f"file:{folder}/console.log"),
-            *("-device", "virtio-serial", "-chardev", "stdio,id=job,signal=on", "-device", "virtconsole,chardev=job"),
-        ]
-        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=LONGEST_RUN, check=True)
+        subprocess.run(prepare_boot(folder, command), stdin=subprocess.DEVNULL, timeout=LONGEST_RUN, check=True)
         if not (folder / "status").exists():
             print("The VM stopped early. Its console:", (folder / "console.log").read_text(errors="replace")[-5000:])
             return 1

@@ -1,0 +1,1 @@
+"""What quotad knows of Kubernetes: pods, the API server and the CNI plugin."""
