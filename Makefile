@@ -3,13 +3,13 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
-.PHONY: demo test test-fast test-kernel test-vm lint bench install
+.PHONY: demo test test-fast test-kernel test-vm test-kubernetes lint bench install
 
 demo: .venv/ready
 	@scripts/install-packages vm
 	@$(SUDO) $(BIN)/python -m tests.lab.vm $(BIN)/python -m demo.demo
 
-test: test-fast test-kernel test-vm
+test: test-fast test-kernel test-vm test-kubernetes
 
 test-fast: lint
 	$(PYTEST) tests/unit
@@ -29,6 +29,11 @@ test-vm: .venv/ready
 	@scripts/install-packages vm test
 	$(SUDO) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
 
+test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
+	@scripts/install-packages vm test
+	$(SUDO) $(BIN)/python -m tests.lab.image
+	$(SUDO) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kubernetes
+
 bench: .venv/ready .cache/vault/bin/vault
 	@scripts/install-packages vm test bench
 	@$(SUDO) $(BIN)/python -m bench $(ONLY)
@@ -44,6 +49,11 @@ install:
 	@if found=$$(command -v vault || command -v bao); then mkdir -p $(@D) && ln -s "$$found" $@; \
 	elif command -v micromamba >/dev/null; then micromamba create -q -y -p .cache/vault -c conda-forge vault; \
 	else echo "The tests need a real Vault: put vault, bao or micromamba on PATH." >&2; exit 1; fi
+
+.cache/kubernetes/bin/kubelet:
+	@command -v micromamba >/dev/null || { echo "The tests get Kubernetes from conda-forge: put micromamba on PATH." >&2; exit 1; }
+	micromamba create -q -y -p .cache/kubernetes -c conda-forge \
+		etcd coredns kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4
 
 # The system's Python, because unprivileged test workloads must be able to run it.
 .venv/ready: pyproject.toml

@@ -35,7 +35,8 @@ class Held:
         if not (pod and pod.probe_ports):
             return rules
         kubelet = [{"from": address, "ports": pod.probe_ports} for address in pod.probed_from]
-        network = dict(rules.network) | {"inbound": [*rules.network.inbound, *kubelet]}
+        network = {key: getattr(rules.network, key) for key in NetworkPolicy.model_fields}
+        network["inbound"] = [*rules.network.inbound, *kubelet]
         return Rules(NetworkPolicy.model_validate(network), rules.observes)
 
     def measure(self) -> bool:
@@ -55,7 +56,9 @@ class Held:
 
     async def tell_systemd(self, worker: Worker) -> None:
         for sandbox in list(self.sandboxes.values()):
-            if sandbox.unit and sandbox.state != "exited" and (assignments := sandbox.news_for_systemd()):
+            # A scope ends with its last process, but a pod's slice is there before its first.
+            has_unit = sandbox.unit and (sandbox.cgroup.exists if sandbox.record.pod else sandbox.state != "exited")
+            if sandbox.unit and has_unit and (assignments := sandbox.news_for_systemd()):
                 await worker(systemd.set_properties, sandbox.unit, assignments)
 
     def obstacle(self, profile: Profile | None = None) -> tuple[str, str] | None:

@@ -115,9 +115,9 @@ class Pods:
                 with suppress(CgroupGone):
                     sandbox.cgroup.write("cgroup.kill", 1)
             return
-        if record.runtime == "vm" and await self._worker(
-            pods.has_vmm_outside, record.cgroup, self._custody.root, record.namespaces
-        ):
+        # Until a pod has its address, the runtime and the CNI are at work in its network namespace.
+        is_up = record.runtime == "vm" and pod.status.pod_ips
+        if is_up and await self._worker(pods.has_vmm_outside, record.cgroup, self._custody.root, record.namespaces):
             cause = "the VMM is outside the pod's cgroup; set sandbox_cgroup_only = true in Kata's configuration"
             self._enforcer.move(held, Input.BREACH_TERMINATE, Breach("limits", cause=cause))
         if held.session.posture.cut or (record.pod.is_warm and pod.is_warm):

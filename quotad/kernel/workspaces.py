@@ -61,7 +61,9 @@ def _workspace_of(folders: list[Path], pid: int | None) -> Workspace:
 def named_workspace(path: Path, pid: int | None) -> Workspace:
     if not path.is_dir():
         raise Refused(f"the workspace {path} is not a folder; create it first")
-    return _workspace_of(_overlay_folders(path.stat().st_dev, None) or [path.resolve()], pid)
+    # The layers of an overlay that the node itself booted from are out of its sight.
+    layers = [folder for folder in _overlay_folders(path.stat().st_dev, None) if folder.exists()]
+    return _workspace_of(layers or [path.resolve()], pid)
 
 
 def writable_layer(root: Path, pid: int) -> Workspace | None:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -104,7 +105,7 @@ def cluster(world, plane, tmp_path_factory):
         plane.helm("install", "--wait", values=cluster.values)
         yield cluster
     finally:
-        print(cluster.node.sh("tail -n 30 /scratch/kubelet.log"), cluster.daemon() and cluster.log())
+        print(cluster.node.sh("grep -v filesystem /scratch/kubelet.log | tail"), cluster.daemon() and cluster.log())
         cluster.close()
 
 
@@ -128,7 +129,7 @@ def test_a_pod_leaks_nothing_from_its_first_instruction_and_others_are_untouched
     service = {"metadata": {"name": "db"}, "spec": {"clusterIP": PRIVATE[4], "ports": [{"port": database.port}]}}
     cluster.plane.call("POST", "/api/v1/namespaces/agents/services", service)
     hosts = [*OTHER_PUBLIC.values(), *PRIVATE.values(), *PUBLIC.values()]
-    probe = f"for host in {' '.join(hosts)}; do echo hi | nc -w 20 $host {PORT} && echo $host; done"
+    probe = f"for host in {' '.join(hosts)}; do echo hi | nc -w 20 $host {PORT} 2>/dev/null && echo $host; done"
     names = f"echo hi | nc db.agents {database.port} && echo db; for name in allowed denied; do "
     names += "nc $name.test 1 2>&1 </dev/null | grep -q 'bad address' || echo $name; done"
     options = {
@@ -204,7 +205,8 @@ def test_a_trip_survives_a_liveness_probes_kill(cluster, receiver):
     soon(lambda: pod.events("Killing"))
     cgroup = cluster.node.cgroup_of(pod)
     soon(lambda: "sleep 600" not in cluster.node.sh(f"ps -o args= -p $(cat {cgroup}/*/cgroup.procs | paste -sd,)"))
-    assert stops_growing(cpu_of(cluster, pod), 3)
+    time.sleep(5)
+    assert "frozen 1" in cluster.node.sh(f"cat {cgroup}/cgroup.events")
     assert len(receiver.connections) == 1
     pod.delete()
     cluster.deleted = pod
@@ -249,8 +251,9 @@ def test_a_broken_policy_does_not_roll_out(cluster):
 def test_a_rolling_upgrade_opens_no_gap_and_loses_no_totals(cluster, upload):
     _, allowed, other = upload
     old, knocks = cluster.daemon()["metadata"]["uid"], len(other.connections)
+    assert not {"task_failed", "repaired"} & {json.loads(line)["event"] for line in cluster.log().splitlines()}
     cluster.values["settings"]["drill_every"] = "off"
-    cluster.plane.helm("upgrade", "--no-hooks", values=cluster.values)
+    cluster.plane.helm("upgrade", "--no-hooks", "--force-conflicts", values=cluster.values)
 
     soon(lambda: (cluster.daemon() or {"metadata": {"uid": old}})["metadata"]["uid"] != old)
     waiting, free = cluster.pod("agents", "waiting"), cluster.pod("other", "free")
@@ -274,7 +277,6 @@ def test_a_deleted_pod_and_then_an_uninstall_leave_nothing_on_the_node(cluster, 
     soon(lambda: cluster.status("agents/pod/early")["sandboxes"][0]["state"] == "exited")
     soon(lambda: cluster.node.sh(holds) == "0" and not cluster.node.cgroup_of(cluster.early))
     assert cluster.deleted.get()["kind"] == "Status"
-    assert "task_failed" not in cluster.log()
     knocks = len(other.connections)
     assert "from_sandbox" in cluster.node.sh(LEFTOVERS)
 

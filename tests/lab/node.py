@@ -55,10 +55,9 @@ ip link set lo up; ip link set eth0 up
 ip addr add {ADDRESS}/24 dev eth0; ip addr add fd00:70::2/64 dev eth0
 ip route add default via 10.70.0.1; ip route add ::/0 via fd00:70::1
 echo nameserver {RESOLVER} > /etc/resolv.conf
-rm -rf /etc/cni; mkdir -p /var/lib/kubelet /var/lib/containerd /etc/cni/net.d /opt/cni/bin /var/lib/quotad /run/dbus
+rm -rf /etc/cni; mkdir -p /var/lib/kubelet /var/lib/containerd /etc/cni/net.d /opt/cni/bin
 mount -t tmpfs none /var/lib/kubelet; mount /dev/vdb /var/lib/containerd; mount --make-rshared /
 ln -s /usr/lib/cni/* /opt/cni/bin/; cp /exchange/10-pods.conflist /etc/cni/net.d/
-dbus-daemon --system --fork --nopidfile; kill -USR1 1
 containerd --config /exchange/containerd.toml 2>/scratch/containerd.log &
 while [ ! -S /run/containerd/containerd.sock ]; do sleep 0.2; done
 {BIN}/kubelet --config /exchange/kubelet.json --kubeconfig KUBECONFIG --hostname-override {NAME} \\

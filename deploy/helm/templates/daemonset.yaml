@@ -71,6 +71,7 @@ spec:
                 - SYS_NICE        # A trip must not wait behind the pods for a core.
                 - CHOWN           # Give the edge its socket.
                 - DAC_OVERRIDE    # The drill: read what its canaries wrote,
+                - NET_BIND_SERVICE  # play a resolver for them,
                 - SETUID          # start them as nobody,
                 - SETGID
                 - SETPCAP         # with no capabilities,
