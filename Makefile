@@ -34,7 +34,7 @@ test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubele
 	$(SUDO) $(BIN)/python -m tests.lab.image
 	$(SUDO) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kubernetes
 
-bench: .venv/ready .cache/vault/bin/vault
+bench: .venv/ready .cache/vault/bin/vault $(if $(filter gateway,$(or $(ONLY),gateway)),.cache/litellm/bin/litellm)
 	@scripts/install-packages vm test bench
 	@$(SUDO) $(BIN)/python -m bench $(ONLY)
 
@@ -54,6 +54,10 @@ install:
 	@command -v micromamba >/dev/null || { echo "The tests get Kubernetes from conda-forge: put micromamba on PATH." >&2; exit 1; }
 	micromamba create -q -y -p .cache/kubernetes -c conda-forge \
 		etcd coredns kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4
+
+.cache/litellm/bin/litellm:
+	/usr/bin/python3 -m venv .cache/litellm
+	.cache/litellm/bin/pip install -q 'litellm[proxy]'
 
 # The system's Python, because unprivileged test workloads must be able to run it.
 .venv/ready: pyproject.toml

@@ -46,9 +46,9 @@ def connections_past(world, daemon, budget):
         return max(len(sink.connections) - budget, 0)
 
 
-def trip_times(box, daemon, rounds):
+def trip_times(box, daemon, rounds, session="trips"):
     """From just before the packet that does not fit until the kernel says that the cgroup is frozen."""
-    daemon.attach("trips", box, network=ANYWHERE, budgets={"connections": 0})
+    daemon.attach(session, box, network=ANYWHERE, budgets={"connections": 0})
     box.spawn(SPIN)
     for budget in range(rounds):
         with box.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
@@ -61,8 +61,8 @@ def trip_times(box, daemon, rounds):
                 assert time.perf_counter() - started < 5, "it was never frozen"
                 time.sleep(0.00005)
             yield (time.perf_counter() - started) * 1000
-        daemon.client.override("trips", "budgets.connections", str(budget + 1), ttl="1h", reason="the next round")
-        daemon.client.command("trips", "resume", "the next round")
+        daemon.client.override(session, "budgets.connections", str(budget + 1), ttl="1h", reason="the next round")
+        daemon.client.command(session, "resume", "the next round")
 
 
 def measure(world, daemon, keep):

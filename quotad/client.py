@@ -56,6 +56,7 @@ class Trip(TypedDict):
     line: str | None
     repeats: int
     evidence: dict[str, Any] | None
+    origin: str | None
 
 
 class Control(TypedDict):
@@ -220,6 +221,11 @@ class Client:
             list[dict[str, Any]],
             self.call("GET", f"/v1/events?{urlencode(query, errors='replace')}")["events"],
         )
+
+    def spend(self, period: str | None = None) -> list[dict[str, Any]]:
+        """What each label value has spent: today and this month, or in a period such as 2027-01."""
+        query = urlencode({"period": period} if period else {}, errors="replace")
+        return cast(list[dict[str, Any]], self.call("GET", f"/v1/spend?{query}")["spend"])
 
     def command(self, session: str, command: Literal["pause", "resume", "terminate", "close"], reason: str) -> Status:
         return cast(Status, self.call("POST", f"{session_path(session)}/{command}", {"reason": reason}))

@@ -21,7 +21,8 @@ policy: |
 # Instead: a ConfigMap of your own, with the key policy.yaml.
 policyConfigMap: ""
 
-# Node settings, as in docs/settings.md. Give each secret as {file: KEY}.
+# Node settings, as in docs/settings.md. Give each secret as {file: KEY}, such as:
+#   {upstreams: {openai: {kind: openai, key: {file: openai}}}, database_url: {file: database-url}}
 settings: {}
 # Secrets in the chart's namespace, whose keys are those files.
 secrets: []

@@ -67,9 +67,8 @@ def _board(listing: dict[str, Any], most_rows: int | None) -> "Table":
         colour = "red" if share >= 0.999 else "yellow" if share >= 0.8 else "green"
         bar = Text.assemble(("█" * filled, colour), ("░" * (_BAR_WIDTH - filled), "dim")) if name else ""
         used = name and f"{describe(name, status['used'][name] or 0)} of {describe(name, status['budgets'][name])}"
-        rules = [status["trip"]["rule"]] if status["trip"] else sorted({each["rule"] for each in status["signals"]})
         state = Text(render.state_of(status), "red" if status["state"] == "tripped" else "")
-        board.add_row(Text(status["session"]), state, name, bar, used, Text(" ".join(rules)))
+        board.add_row(Text(status["session"]), state, name, bar, used, Text(render.trip_or_signals(status)))
     for column in board.columns:
         column.no_wrap = True
     return board

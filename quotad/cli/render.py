@@ -50,6 +50,8 @@ def session(status: Status) -> Iterator[str]:
         yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
     if trip := status["trip"]:
         yield f"tripped at {moment(trip['at'])} by {trip_cause(trip)}; action: {trip['action']}"
+        if trip["origin"]:
+            yield f"  it tripped on {trip['origin']}"
         if trip["line"]:
             yield f"  the rule is from {trip['line']}"
         yield from (f"  {step_text(step)}" for step in trip["steps"])
@@ -84,6 +86,26 @@ def fullest_budget(status: Status) -> tuple[str, float] | None:
     return max(shares, key=lambda share: share[1], default=None)
 
 
+def trip_or_signals(status: Status) -> str:
+    return status["trip"]["rule"] if status["trip"] else " ".join(sorted({each["rule"] for each in status["signals"]}))
+
+
+def spend(rows: list[dict[str, Any]]) -> list[str]:
+    def cell(row: dict[str, Any], name: str) -> str:
+        used, limit = row[name]["used"], row[name]["limit"]
+        return describe(name, used) + ("" if limit is None else f" of {describe(name, limit)}")
+
+    lines = [
+        (row["label"], row["value"] or "(none)", row["period"], cell(row, "api_usd"), cell(row, "api_calls"))
+        for row in rows
+    ]
+    return (
+        table([("LABEL", "VALUE", "PERIOD", "SPENT", "CALLS"), *lines])
+        if rows
+        else ["Nothing is spent under label_budgets."]
+    )
+
+
 def warnings(daemon: dict[str, Any]) -> Iterator[str]:
     if daemon["policy_error"]:
         yield f"WARNING: the policy file is rejected, and {daemon['policy_sha256'][:12]} is still in force:"
@@ -98,7 +120,7 @@ def overview(listing: dict[str, Any]) -> Iterator[str]:
         fullest = fullest_budget(status)
         live = sum(sandbox["state"] != "exited" for sandbox in status["sandboxes"])
         share = f"{fullest[0]} {fullest[1]:.0%}" if fullest else "-"
-        trip = status["trip"]["rule"] if status["trip"] else " ".join({each["rule"]: 0 for each in status["signals"]})
+        trip = trip_or_signals(status)
         rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip or "-"))
     yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
 

@@ -78,6 +78,17 @@ def events(
     show(Client().events(session, limit), as_json, render.events)
 
 
+@app.command()
+def spend(
+    label: Annotated[str | None, typer.Argument(metavar="[LABEL[=VALUE]]", help="Only these.")] = None,
+    period: Annotated[str | None, typer.Option(help="Such as 2027-01 or 2027-01-31. Default: now.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each label value has spent through the gateway, against its budget."""
+    rows = [row for row in Client().spend(period) if label in (None, row["label"], f"{row['label']}={row['value']}")]
+    show(rows, as_json, render.spend)
+
+
 def _outcome(status: Status) -> list[str]:
     steps = [f"  {step_text(step)}" for step in status["steps"]]
     reissue = [f"  issue again: {credential_text(credential)}" for credential in status.get("reissue", ())]

@@ -44,6 +44,8 @@ class Trip(BaseModel):
     repeats: int = 0
     """Sandboxes that were refused because of it."""
     evidence: Evidence | None = None
+    origin: str | None = None
+    """The node where it happened, if that is another."""
 
     def failed_steps(self) -> list[Step]:
         """Those that no later step has made good."""
@@ -76,8 +78,13 @@ class Session(BaseModel):
     trips: int = 0
     signals: list[Firing] = []
     overrides: list[Override] = []
-    used: dict[str, float] = {}
-    """Only what could be measured."""
+    used: dict[str, float] = dict.fromkeys(budgets.CHECKED_FIRST, 0)
+    """Only what could be measured, on all nodes."""
+    elsewhere: dict[str, float] = {}
+    """The part of it that other nodes have told of."""
+    serial: int = 0
+    shared_as: str = ""
+    """Its row in a fleet's database as last seen, and a digest of how it stood here then."""
     wall_counted_to: float | None = None
     """The monotonic time up to which `wall_time` is charged; None while nothing runs."""
     gpus_running: int | None = None
@@ -112,7 +119,9 @@ class Session(BaseModel):
         self.profile, self.policy_sha256, self._effective = profile, policy_sha256, None
 
     def add_override(self, override: Override) -> None:
-        overrides = [*(each for each in self.overrides if not override.replaces(each)), override]
+        self.set_overrides([*(each for each in self.overrides if not override.replaces(each)), override])
+
+    def set_overrides(self, overrides: list[Override]) -> None:
         self._effective = apply_overrides(self.profile, overrides)
         self.overrides = overrides
 
@@ -125,6 +134,11 @@ class Session(BaseModel):
 
     def charge(self, name: str, amount: float) -> None:
         self.used[name] = self.used.get(name, 0) + max(amount, 0)
+
+    def count_elsewhere(self, totals: dict[str, float]) -> None:
+        for name, total in totals.items():
+            self.charge(name, total - self.elsewhere.get(name, 0))
+            self.elsewhere[name] = max(total, self.elsewhere.get(name, 0))
 
     def count_wall_time(self, monotonic: float, running: bool, gpus: int | None = None) -> None:
         """Charge the time since the last call for what was running then, and note what is now."""

@@ -18,6 +18,7 @@ from quotad.core.breaker import Input
 from quotad.daemon import commands, status
 from quotad.daemon.callers import Caller, identify
 from quotad.daemon.custody import Claim, Custody
+from quotad.daemon.economy import Economy
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.health import Health
 from quotad.errors import BadInput, Forbidden, QuotadError, Refused
@@ -80,7 +81,8 @@ def bind_admin_socket(path: Path, group: str | None) -> socket.socket:
 
 
 class AdminApi:
-    def __init__(self, enforcer: Enforcer, custody: Custody, health: Health) -> None:
+    def __init__(self, enforcer: Enforcer, custody: Custody, health: Health, economy: Economy) -> None:
+        self._economy = economy
         self._enforcer = enforcer
         self._custody = custody
         self._health = health
@@ -123,6 +125,8 @@ class AdminApi:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self.caller(request)
+            if session_id := request.match_info.get("id"):
+                await self._economy.hear_of([session_id])
             return await handler(request)
         except QuotadError as error:
             return web.json_response({"error": str(error)}, status=error.http_status)
@@ -144,6 +148,7 @@ class AdminApi:
             "sandbox": record.id,
             "cgroup": str(record.cgroup),
             "resolver": str(resolver),
+            "environment": self._economy.gateway.environment_for(self._custody.session_of(sandbox).session.effective),
         }
         return web.json_response(answer)
 

@@ -22,7 +22,7 @@ _UNLOGGED = {"at", "kind", "evidence"}
 class Audit:
     def __init__(self, store: Store, metrics: Metrics, reporter: Reporter) -> None:
         self.reporter = reporter
-        self.on_change: Callable[[Session], None] = lambda session: None
+        self.listeners: list[Callable[[Session], None]] = []
         self._store = store
         self._metrics = metrics
         self._unlogged: list[dict[str, Any]] = []
@@ -38,8 +38,9 @@ class Audit:
             return
         self._store.add_event(event)
         self.reporter.on_event(event, session)
-        if session:
-            self.on_change(session)
+        for listener in self.listeners:
+            if session:
+                listener(session)
         if not self._unlogged:
             asyncio.get_running_loop().call_soon(self._write)
         self._unlogged.append(event)

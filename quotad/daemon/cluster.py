@@ -44,7 +44,7 @@ class Cluster:
         self._listed: tuple[bool, float] | None = None
         self._reported: list[str] | None = None
         self._api_fault: str | None = None
-        enforcer.audit.on_change = self._session_changed
+        enforcer.audit.listeners.append(self._session_changed)
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/pods", self._gate)]

@@ -38,6 +38,7 @@ async def _check_may_resume(enforcer: Enforcer, held: Held) -> None:
     session = held.session
     seen = (session.position, session.trips)
     breaker.move(session.position, Input.RESUME)
+    enforcer.check_may_resume(held)
     for sandbox in list(held.sandboxes.values()):
         await enforcer.network.look_for_bypass(sandbox)
         sandbox.configure(session.effective, session.posture.hold)

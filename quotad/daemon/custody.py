@@ -27,7 +27,8 @@ from quotad.kernel import conntrack, links, meter, mounts, workspaces
 from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, cgroup_of, enable_controllers
 from quotad.kernel.links import addresses_of
 from quotad.policy.addresses import Address
-from quotad.policy.schema import Identifier, Labels, Profile
+from quotad.policy.base import Identifier
+from quotad.policy.schema import Labels, Profile
 from quotad.runtimes import gpus
 from quotad.runtimes.discovery import Found, Target, discover
 from quotad.runtimes.monitors import find_monitor, is_replaced
@@ -50,6 +51,8 @@ class Custody:
         self.denials = denials
         self.on_hold: Callable[[Sandbox], None] = lambda sandbox: None
         self.on_release: Callable[[Sandbox], None] = lambda sandbox: None
+        self.before_sandbox: Callable[[str], Awaitable[None]] | None = None
+        """Hears what other nodes know of a session."""
         self._enforcer = enforcer
         self._network = enforcer.network
         self._settings = settings
@@ -60,6 +63,10 @@ class Custody:
         self._flushing: dict[Address, Awaitable[None]] = {}
         self._to_flush: list[Address] = []
         self._flush_together = Shared(self._flush)
+
+    async def _hear_of(self, claim: Claim) -> None:
+        if claim.session and self.before_sandbox:
+            await self.before_sandbox(claim.session)
 
     def holder_of(self, cgroup: Path) -> Sandbox | None:
         return next(filter(None, map(self.by_cgroup.get, (cgroup, *cgroup.parents))), None)
@@ -78,6 +85,7 @@ class Custody:
         return await self.take(claim, found, by)
 
     async def take(self, claim: Claim, found: Found, by: str) -> Sandbox:
+        await self._hear_of(claim)
         await self._wait_for_previous_holders(found)
         async with self._enforcer.changing:
             if sandbox := self.by_cgroup.get(found.cgroup):
@@ -99,6 +107,7 @@ class Custody:
 
     async def launch(self, claim: Claim, pid: int, workspace: str | None, by: str) -> Sandbox:
         """Give a waiting process a cgroup and a link, and hold it."""
+        await self._hear_of(claim)
         self._session_for(claim, launched=True)
         found = await self._network.worker(self._build, pid, workspace)
         try:
@@ -301,6 +310,7 @@ class Custody:
     async def transfer(self, sandbox: Sandbox, claim: Claim, by: str) -> None:
         """Move a pod from its warm pool's session to its claimant's. It is held throughout."""
         enforcer = self._enforcer
+        await self._hear_of(claim)
         async with enforcer.changing:
             if sandbox.releasing or not sandbox.cgroup.exists:
                 return
@@ -326,14 +336,16 @@ class Custody:
 
     async def register_credential(self, claim: Claim, credential: Credential, by: str) -> Credential:
         revoker = self._enforcer.tripping.revoker
-        # Under the lock, or an attach that is opening the same session would make a twin of it.
-        async with self._enforcer.changing:
-            try:
+        try:
+            await self._hear_of(claim)
+            # Under the lock, or an attach that is opening the same session would make a twin of it.
+            async with self._enforcer.changing:
                 session = self.find_or_open(claim).session
-            except Refused:
-                revoker.discard(credential)
-                raise
-            credential = revoker.register(session, credential, by)
+                self._enforcer.store.save_session(session)
+        except Refused:
+            revoker.discard(credential)
+            raise
+        credential = revoker.register(session, credential, by)
         # A credential outlives a power cut, so its record must.
         await asyncio.to_thread(self._enforcer.store.checkpoint)
         return credential

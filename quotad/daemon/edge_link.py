@@ -7,17 +7,22 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import structlog
 from pydantic import ValidationError
 
 from quotad.daemon.settings import Settings
 from quotad.edge import protocol
-from quotad.kernel.ruleset import EdgeEndpoint, Rules
+from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.policy.addresses import Address
 from quotad.policy.network import NetworkPolicy
+from quotad.policy.schema import Profile
 from quotad.syscalls import peer_credentials
 
+Told = TypeVar("Told", bound=protocol.Message)
+
+_READ_AT_ONCE = 4
 _PATIENCE = 1.0
 _MAX_UNREAD = 64 << 20
 
@@ -33,12 +38,27 @@ class EdgeLink:
         self._policies: dict[str, NetworkPolicy] = {}
         self._users: Counter[str] = Counter()
         self._asked: deque[tuple[float, asyncio.Future[None]]] = deque()
+        self._upstreams = protocol.PutUpstreams()
+        self._handlers: dict[type[protocol.Message], Callable[[Any], None]] = {protocol.Report: self._take_report}
+
+    def handle(self, kind: type[Told], handler: Callable[[Told], None]) -> None:
+        self._handlers[kind] = handler
+
+    def set_upstreams(self, message: protocol.PutUpstreams) -> None:
+        if message != self._upstreams:
+            self._upstreams = message
+            self.send(message)
+
+    @property
+    def connection(self) -> object:
+        """Differs whenever the edge has connected anew."""
+        return self._writer
 
     @property
     def connected(self) -> bool:
         return self.ready.is_set()
 
-    def _send(self, message: protocol.Message) -> None:
+    def send(self, message: protocol.Message) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(message.line())
             if self._writer.transport.get_write_buffer_size() > _MAX_UNREAD:
@@ -46,28 +66,34 @@ class EdgeLink:
 
     def _send_policy(self, digest: str) -> None:
         policy = self._policies.get(digest)
-        self._send(protocol.PutPolicy(digest=digest, network=policy.as_written() if policy else None))
+        self.send(protocol.PutPolicy(digest=digest, network=policy.as_written() if policy else None))
 
-    def put(self, sandbox_id: str, addresses: list[Address], rules: Rules, stopped: bool) -> None:
-        digest = rules.network.digest
+    def put(self, sandbox_id: str, addresses: list[Address], profile: Profile, stopped: bool) -> None:
+        digest = profile.network.digest
         message = protocol.PutSandbox(
-            id=sandbox_id, addresses=addresses, policy=digest, observes=rules.observes, stopped=stopped
+            id=sandbox_id,
+            addresses=addresses,
+            policy=digest,
+            observes=profile.observes,
+            stopped=stopped,
+            upstreams=profile.gateway.upstreams,
+            polling_tools=frozenset(profile.signals.loop.polling_tools),
         )
         previous = self._sandboxes.get(sandbox_id)
         if message == previous:
             return
         self._users[digest] += 1
         if digest not in self._policies:
-            self._policies[digest] = rules.network
+            self._policies[digest] = profile.network
             self._send_policy(digest)
         self._sandboxes[sandbox_id] = message
-        self._send(message)
+        self.send(message)
         if previous:
             self._drop_user(previous.policy)
 
     def remove(self, sandbox_id: str) -> None:
         if previous := self._sandboxes.pop(sandbox_id, None):
-            self._send(protocol.RemoveSandbox(id=sandbox_id))
+            self.send(protocol.RemoveSandbox(id=sandbox_id))
             self._drop_user(previous.policy)
 
     def _drop_user(self, digest: str) -> None:
@@ -83,7 +109,7 @@ class EdgeLink:
             return
         answered = asyncio.get_running_loop().create_future()
         self._asked.append((time.monotonic(), answered))
-        self._send(protocol.AskForReport())
+        self.send(protocol.AskForReport())
         await asyncio.wait([answered], timeout=_PATIENCE)
 
     async def listen(self, on_change: Callable[[list[EdgeEndpoint]], Awaitable[None]]) -> asyncio.Server:
@@ -97,7 +123,7 @@ class EdgeLink:
                 with suppress(ConnectionError, ValueError, IndexError):
                     await on_change(await self._greet(reader))
                     self.ready.set()
-                    await self._read_reports(reader)
+                    await self._read(reader)
             finally:
                 self.ready.clear()
                 self._writer = None
@@ -112,7 +138,7 @@ class EdgeLink:
         return server
 
     async def _greet(self, reader: asyncio.StreamReader) -> list[EdgeEndpoint]:
-        self._send(
+        self.send(
             protocol.Welcome(
                 listen=list(self.addresses),
                 resolvers=self._settings.resolvers,
@@ -121,20 +147,29 @@ class EdgeLink:
                 cluster_domain=self._settings.kubernetes and self._settings.kubernetes.cluster_domain,
             )
         )
+        self.send(self._upstreams)
         for digest in self._policies:
             self._send_policy(digest)
         for message in self._sandboxes.values():
-            self._send(message)
+            self.send(message)
         listening = protocol.Listening.model_validate_json(await reader.readline())
+        self._handlers[protocol.Listening](listening)
         return [EdgeEndpoint(address, *ports) for address, ports in zip(self.addresses, listening.ports, strict=True)]
 
-    async def _read_reports(self, reader: asyncio.StreamReader) -> None:
-        while line := await reader.readline():
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        count = 0
+        while (line := await reader.readline()).endswith(b"\n"):
             try:
-                report = protocol.Report.model_validate_json(line)
+                message = protocol.FROM_EDGE.validate_json(line)
             except ValidationError:
                 # Hanging up would stop every sandbox's names.
-                structlog.get_logger().error("edge_report_unreadable")
+                structlog.get_logger().error("edge_message_unreadable")
             else:
-                self.reports += [report] if report.denials or report.resolved else []
-            self._asked.popleft()[1].set_result(None)
+                self._handlers[type(message)](message)
+            # However many calls are waiting, a trip waits for only a few.
+            if not (count := (count + 1) % _READ_AT_ONCE):
+                await asyncio.sleep(0)
+
+    def _take_report(self, report: protocol.Report) -> None:
+        self.reports += [report] if report.denials or report.resolved else []
+        self._asked.popleft()[1].set_result(None)

@@ -7,7 +7,7 @@ wait (rules, links, systemd) runs under `changing`, one change at a time.
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from quotad.core import breaker, budgets
@@ -45,6 +45,7 @@ class Enforcer:
         self.held: dict[str, Held] = {}
         self.changing = asyncio.Lock()
         self.space = Space()
+        self.check_may_resume: Callable[[Held], None] = lambda held: None
         self.tripping = tripping
         self.move = tripping.move
         tripping.line_of = self._line_of
@@ -65,7 +66,7 @@ class Enforcer:
         # The end of an exception is an edit too: it pauses a session, and destroys nothing.
         if self._expire_overrides(session):
             edited = True
-            spawn(self._reconfigure_later(held))
+            spawn(self.reconfigure_later(held))
         profile = session.effective
         if profile.observes:
             for breach in session.take_observations():
@@ -151,7 +152,7 @@ class Enforcer:
             self.audit.record("override_expired", session, rule=override.rule, value=override.value)
         return bool(expired)
 
-    async def _reconfigure_later(self, held: Held) -> None:
+    async def reconfigure_later(self, held: Held) -> None:
         async with self.changing:
             await self.reconfigure([held])
 
@@ -236,7 +237,7 @@ class Enforcer:
     def keep(self, held: Held) -> None:
         """Keep a session in memory, with an account in the kernel."""
         if held.account is None:
-            held.account = self.network.meter.open_account(held.session.id, held.session.used)
+            held.account = self.network.meter.open_account(held.session.id, held.session.used, held.session.elsewhere)
             self._by_account[held.account.index] = self.held[held.session.id] = held
 
     def forget_if_idle(self, held: Held) -> None:

@@ -12,6 +12,9 @@ class Metrics:
         self.trips = Counter("quotad_trips", "Trips of the breaker.", ["rule", "action"], registry=registry)
         self.denials = Counter("quotad_denials", "Refused flows and look-ups.", ["rule"], registry=registry)
         self.signals = Counter("quotad_signals", "Signals that started.", ["rule"], registry=registry)
+        self.api_calls = Counter("quotad_api_calls", "Calls at the gateway.", ["upstream", "result"], registry=registry)
+        self.api_usd = Counter("quotad_api_usd", "Dollars spent at the gateway.", ["upstream"], registry=registry)
+        self.ledger_up = Gauge("quotad_ledger_up", "0 while the shared database cannot be used.", registry=registry)
         self.failed_steps = Counter(
             "quotad_failed_steps", "Steps of containment that did not read back.", ["step"], registry=registry
         )

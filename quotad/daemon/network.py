@@ -1,7 +1,7 @@
 """Holding sandboxes' links: the tc programs, the firewall and the edge, changed together."""
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 
 from quotad.daemon.edge_link import EdgeLink
@@ -30,7 +30,8 @@ def link_bandwidth(profile: Profile, sandbox: Sandbox) -> int:
 
 
 class Network:
-    def __init__(self, meter: Meter, firewall: Firewall, edge: EdgeLink) -> None:
+    def __init__(self, meter: Meter, firewall: Firewall, edge: EdgeLink, upstreams: Collection[str]) -> None:
+        self.upstreams = upstreams
         self.meter = meter
         self.firewall = firewall
         self.edge = edge
@@ -48,10 +49,13 @@ class Network:
 
     def check_can_serve(self, profile: Profile, launched: bool) -> None:
         network = profile.network
-        if (network.name_rules or network.public_rules) and not self.edge.connected:
+        if (network.name_rules or network.public_rules or profile.gateway.upstreams) and not self.edge.connected:
             raise Unenforceable(
                 "network.allow", "the edge is not running, so no name would resolve; start `quotad edge`"
             )
+        for name in profile.gateway.upstreams:
+            if name not in self.upstreams:
+                raise Unenforceable("gateway.upstreams", f"the node settings declare no upstream {name}; add it there")
         versions = {rule.network.version if rule.network else 4 for rule in network.address_rules}
         for version in (versions | ({4} if profile.observes else set())) if launched else ():
             if not pool.forwards(version):
@@ -90,7 +94,9 @@ class Network:
 
     def tell_edge(self, held: Held) -> None:
         for sandbox in held.sandboxes.values():
-            self.edge.put(sandbox.id, sandbox.addresses, held.rules, stopped=held.session.posture.state != "open")
+            self.edge.put(
+                sandbox.id, sandbox.addresses, held.session.effective, stopped=held.session.posture.state != "open"
+            )
 
     def _plan(self, sessions: Iterable[Held], only: Sandbox | None) -> tuple[dict[str, Guard], list[_LinkEntry]]:
         guards, entries = {}, []

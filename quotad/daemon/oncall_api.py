@@ -11,7 +11,8 @@ from quotad.daemon.custody import Claim, Custody
 from quotad.daemon.drilling import Drills
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.revoking import Registration
-from quotad.policy.schema import Identifier, Policy, Profile
+from quotad.policy.base import Identifier
+from quotad.policy.schema import Policy, Profile
 from quotad.runtimes.discovery import Target
 from quotad.store import history, retention
 

@@ -116,7 +116,7 @@ class Pods:
                     sandbox.cgroup.write("cgroup.kill", 1)
             return
         # Until a pod has its address, the runtime and the CNI are at work in its network namespace.
-        is_up = record.runtime == "vm" and pod.status.pod_ips
+        is_up = record.runtime == "vm" and bool(pod.status.pod_ips)
         if is_up and await self._worker(pods.has_vmm_outside, record.cgroup, self._custody.root, record.namespaces):
             cause = "the VMM is outside the pod's cgroup; set sandbox_cgroup_only = true in Kata's configuration"
             self._enforcer.move(held, Input.BREACH_TERMINATE, Breach("limits", cause=cause))

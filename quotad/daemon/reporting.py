@@ -89,7 +89,11 @@ class Reporter:
         wanted = self._signal_alerts(session)
         for key, alert in wanted.items():
             self._pager.report(key, alert)
-        if session.trip and session.posture.state == "tripped":
+        if (
+            session.trip
+            and session.posture.state == "tripped"
+            and (not session.trip.origin or session.trip.failed_steps())
+        ):
             # A trip that is decided again after a crash gets the same id, and so pages nobody twice.
             identity = f"{self._node} {session.id} {session.opened_at} {session.trips}"
             incident_id = hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -13,13 +13,11 @@ from quotad.core.credentials import Credential
 from quotad.core.session import Session
 from quotad.credentials.issuer import Issuer, Outcome
 from quotad.daemon.audit import Audit
-from quotad.daemon.reporting import Reporter
 from quotad.daemon.settings import Settings
 from quotad.daemon.tasks import Worker, spawn
 from quotad.errors import BadInput, NotFound, Refused
 from quotad.outbound.retrying import RETRY_REJECTED_AFTER, Lane, Rejected, Unavailable, Undelivered
-from quotad.policy.base import AnyCase
-from quotad.policy.schema import Identifier
+from quotad.policy.base import AnyCase, Identifier
 from quotad.store.database import Store
 from quotad.store.tokens import Tokens
 
@@ -35,12 +33,12 @@ class Registration(BaseModel, extra="forbid", hide_input_in_errors=True):
 
 
 class Revoker:
-    def __init__(self, settings: Settings, store: Store, audit: Audit, reporter: Reporter) -> None:
+    def __init__(self, settings: Settings, store: Store, audit: Audit) -> None:
         self.lanes = {name: Lane() for name in settings.issuers}
         self._settings = settings
         self._store = store
         self._audit = audit
-        self._reporter = reporter
+        self._reporter = audit.reporter
         self._tokens = Tokens(settings.state_dir, settings.token_key.reveal if settings.token_key else None)
         self._disk = Worker("tokens")
         self._unfinished: defaultdict[str, dict[str, Credential]] = defaultdict(dict)

@@ -53,6 +53,7 @@ class Sandbox:
         self.levels: dict[str, float] = {}
         """By rule, where each signal stood when it was last read."""
         self.denied = 0
+        self.repeats = 0
         self.cores: float = os.cpu_count() or 1
         """How many it is allowed."""
         self._faults: dict[str, str] = {}

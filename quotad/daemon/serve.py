@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import astuple
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from quotad.daemon.audit import Audit
 from quotad.daemon.custody import Custody
 from quotad.daemon.denials import Denials
 from quotad.daemon.drilling import Drills
+from quotad.daemon.economy import Economy
 from quotad.daemon.edge_link import EdgeLink
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.health import Health
@@ -36,6 +38,7 @@ from quotad.daemon.paging import Pager
 from quotad.daemon.reporting import Reporter
 from quotad.daemon.revoking import Revoker
 from quotad.daemon.settings import Settings
+from quotad.daemon.spend_api import SpendApi
 from quotad.daemon.tasks import every, spawn
 from quotad.daemon.tripping import Tripping
 from quotad.daemon.watch import Watch
@@ -101,20 +104,22 @@ class Daemon:
         meter = Meter(pins, settings.instance)
         metadata = metadata_addresses(settings.extra_metadata_addresses)
         firewall = Firewall(settings.instance, metadata, settings.pool, settings.edge_uid)
-        network = Network(meter, firewall, EdgeLink(settings, await self._claim_edge_addresses()))
+        network = Network(meter, firewall, EdgeLink(settings, await self._claim_edge_addresses()), settings.upstreams)
         denials = Denials(network, self.store, metadata, self.metrics)
         witness = Witness(network, denials, self.store)
-        revoker = Revoker(settings, self.store, self.audit, self.audit.reporter)
+        revoker = Revoker(settings, self.store, self.audit)
         tripping = Tripping(network, self.audit, self.metrics, witness, revoker, self._pager)
         self.enforcer = Enforcer(policy, self.store, network, self.audit, tripping)
         denials.evaluate = self.enforcer.evaluate
         self.custody = Custody(self.enforcer, settings, denials)
         self._watch = Watch(self.enforcer, self.custody)
+        self.economy = Economy(settings, self.enforcer, self.custody, self.metrics)
 
         await adoption.adopt(self.enforcer, self.custody, [] if settings.start_edge else self._last_edge_endpoints())
         pins.remove_outdated()
         await self._renew_lease()
         self._watch.listen()
+        await self.economy.start()
         await self._listen_for_edge()
         spawn(every(min(settings.lease / 4, _SAVE_SECONDS), self._renew_lease))
         spawn(every(_SAVE_SECONDS, self._housekeep))
@@ -125,7 +130,9 @@ class Daemon:
 
         health = Health(self.enforcer, self.metrics, file)
         self._drills = Drills(settings, self.enforcer, self.custody, self.metrics)
-        api = AdminApi(self.enforcer, self.custody, health)
+        api = AdminApi(self.enforcer, self.custody, health, self.economy)
+        api.app.add_routes(SpendApi(self.enforcer, self.economy.treasury).routes())
+        health.more_warnings.append(self.economy.warnings)
         api.app.add_routes(OnCallApi(self.enforcer, self.custody, self._drills, api).routes())
         if settings.kubernetes:
             # Other nodes need not pay for its client.
@@ -164,7 +171,7 @@ class Daemon:
         async def on_change(endpoints: list[EdgeEndpoint]) -> None:
             if self._stopping:
                 return
-            saved = [[str(each.address), each.dns_udp, each.dns_tcp, each.relay] for each in endpoints]
+            saved = [[str(each.address), *astuple(each)[1:]] for each in endpoints]
             self.store.set_meta("edge_endpoints", json.dumps(saved).encode())
             self.audit.record("edge_connected" if endpoints else "edge_lost")
             await network.point_at_edge(endpoints)
@@ -256,6 +263,7 @@ async def _serve(settings: Settings, policy_path: Path) -> None:
         daemon.audit.record("stopped")
         daemon.enforcer.save_totals()
         daemon.store.commit(insist=True)
+        await daemon.economy.stop()
     await close_connections()
     for path in (settings.socket, Path(protocol.socket_path(str(settings.socket)))):
         path.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
@@ -15,15 +16,15 @@ from quotad import paths
 from quotad.alerts import AnyReceiver
 from quotad.credentials import AnyIssuer
 from quotad.errors import BadInput
+from quotad.gateway.upstreams import DeclaredUpstream
 from quotad.kernel.layout import MAX_ACCOUNTS
 from quotad.kernel.pool import Pool
 from quotad.kubernetes.settings import Kubernetes
 from quotad.outbound.secrets import Secret
 from quotad.policy.addresses import Network
-from quotad.policy.base import AnyCase, Duration
+from quotad.policy.base import AnyCase, Duration, Identifier
 from quotad.policy.document import Document, explain_error, parse_document, read_bounded
 from quotad.policy.network import parse_ports, split_host_port
-from quotad.policy.schema import Identifier
 
 _DEFAULT_FILE = Path("/etc/quotad/settings.yaml")
 
@@ -57,6 +58,12 @@ def _check_lease(seconds: float) -> float:
     return seconds
 
 
+def _check_upstream_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", name) or name in {"v1", "mcp"}:
+        raise ValueError("an upstream's name has letters, digits, _ and -, and is not v1 or mcp; rename it")
+    return name
+
+
 Addresses = Annotated[list[IPvAnyAddress], NoDecode, BeforeValidator(_split_commas)]
 
 
@@ -84,6 +91,8 @@ class Settings(BaseSettings):
     retention: Duration = Field("90d", validate_default=True)
     receivers: dict[Identifier, AnyReceiver] = {}
     issuers: dict[Identifier, AnyIssuer] = {}
+    upstreams: dict[Annotated[str, AnyCase, AfterValidator(_check_upstream_name)], DeclaredUpstream] = {}
+    database_url: Annotated[Secret | None, NoDecode] = None
     revocation_deadline: Duration = Field("1m", validate_default=True)
     token_key: Annotated[Secret | None, NoDecode] = None
     drill_every: Annotated[Duration | None, BeforeValidator(_unless_off)] = Field("1h", validate_default=True)

@@ -21,7 +21,8 @@ class Review:
 
 def _totals(sandbox: Sandbox) -> dict[str, float]:
     counted = sandbox.activity.totals() if sandbox.activity else {}
-    totals = {**counted, "sustained_cpu": sandbox.record.readings.get("cpu_time", 0), "denied_burst": sandbox.denied}
+    totals = {**counted, "sustained_cpu": sandbox.record.readings.get("cpu_time", 0)}
+    totals |= {"denied_burst": sandbox.denied, "loop": sandbox.repeats}
     return {name: total for name, total in totals.items() if name not in sandbox.unseen_signals}
 
 

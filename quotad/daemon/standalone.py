@@ -63,6 +63,7 @@ async def _serve(settings: Settings, policy: LoadedPolicy) -> None:
         await stop.wait()
         asyncio.get_running_loop().remove_reader(sys.stdin)
         await daemon.enforcer.changing.acquire()
+        await daemon.economy.stop()
     finally:
         daemon.stop()
 

@@ -35,8 +35,10 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
     if any(rate != link_bandwidth(profile, sandbox) for rate in rates):
         faults["limits.bandwidth"] = "the kernel has another rate"
     for name in budgets.KERNEL_COUNTED:
-        if not profile.observes and held.account.limits().get(name) != held.session.limits.get(name):
+        if not profile.observes and not held.account.holds(name, held.session.limits):
             faults[f"budgets.{name}"] = "the kernel has another limit"
+    if profile.gateway.upstreams and not network.edge.connected:
+        faults |= dict.fromkeys(["budgets.api_calls", "budgets.api_usd"], "the edge is not running, so no call passes")
     if network_fault:
         faults |= dict.fromkeys(
             ["limits.bandwidth", *(f"budgets.{name}" for name in budgets.KERNEL_COUNTED)], network_fault
@@ -76,7 +78,7 @@ def summary(session: Session) -> dict[str, Any]:
 
 
 def _rounded(value: float | None) -> float | None:
-    return value if value is None else int(value) if value == int(value) else round(value, 6)
+    return value if value is None else int(value) if value == int(value) else round(value, 9)
 
 
 def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:

@@ -54,7 +54,11 @@ class Shared(Generic[Result]):
             return await self._work()
 
     async def __call__(self) -> Result:
-        self._next = self._next or spawn(self._run())
+        if self._next is None:
+            # Not `spawn`: a failure is for those who asked to deal with.
+            _running.add(task := asyncio.create_task(self._run()))
+            task.add_done_callback(_running.discard)
+            self._next = task
         return await asyncio.shield(self._next)
 
 

@@ -65,10 +65,22 @@ class Tripping:
             self._audit.record(breaker.EVENT_FOR[given], session, **details)
         self._read_back(held, spawn(finish(processes)))
 
+    def follow(self, held: Held) -> None:
+        """Another node has moved the breaker, and has paged whoever needs to know."""
+        session = held.session
+        finish = containment.contain(held, time.monotonic())
+        held.measure()
+        self._network.tell_edge(held)
+        self.revoker.follow(session)
+        if not session.posture.cut:
+            signalling.start_afresh(held)
+        self._audit.record("followed", session, position=session.position, node=session.trip and session.trip.origin)
+        self._read_back(held, spawn(finish(None)))
+
     def reimpose(self, held: Held) -> None:
         """Finish what a daemon that died in the middle of a change had begun."""
         finish, trip = containment.contain(held, time.monotonic()), held.session.trip
-        if trip and trip.evidence is None:
+        if trip and trip.evidence is None and not held.session.is_canary:
             self._take_evidence(held, trip, list(held.sandboxes.values()))
         self._read_back(held, spawn(finish(None)))
 

@@ -6,10 +6,12 @@ import dns.flags
 import dns.message
 import dns.opcode
 import dns.rcode
+import dns.rdata
 import dns.rdataclass
 import dns.rrset
 from dns.rdatatype import RdataType
 
+from quotad.edge.protocol import HOST
 from quotad.edge.tenants import Tenant, Tenants
 from quotad.edge.upstream import Records, Upstream
 from quotad.policy import names, verdicts
@@ -51,7 +53,8 @@ class Answers:
         allowed = name is not None and bool(verdicts.rules_for_name(tenant.policy, name))
         reply = dns.message.make_response(query, recursion_available=True, our_payload=_UDP_PAYLOAD, pad=0)
 
-        if name and not (allowed or tenant.observes) and (found := await self._service(tenant, name, question.rdtype)):
+        is_local = name == HOST or not (allowed or tenant.observes)
+        if name and is_local and (found := await self._service(tenant, name, question.rdtype)):
             reply.set_rcode(found.rcode)
             if found.data:
                 reply.answer.append(dns.rrset.from_rdata_list(question.name, found.ttl, list(found.data)))
@@ -80,10 +83,15 @@ class Answers:
         """With ndots:5, each look-up starts with several of these. Only the name itself counts as a denial."""
         in_cluster = bool(self._tenants.cluster_domain) and name.endswith(f".{self._tenants.cluster_domain}")
         stems = self._upstream.without_search_domain(name)
-        return in_cluster or any(verdicts.rules_for_name(tenant.policy, stem) for stem in stems)
+        return in_cluster or any(stem == HOST or verdicts.rules_for_name(tenant.policy, stem) for stem in stems)
 
     async def _service(self, tenant: Tenant, name: str, kind: RdataType) -> Records | None:
-        """A Service's name needs no rule of its own: it gives those of its addresses that `allow_private` opens."""
+        """The edge's own name needs no rule. Nor does a Service's, which gives what `allow_private` opens."""
+        if name == HOST:
+            version = {RdataType.A: 4, RdataType.AAAA: 6}.get(kind)
+            usable = version in {address.version for address in tenant.addresses}
+            own = [str(address) for address in self._tenants.own_addresses if usable and address.version == version]
+            return Records(data=[dns.rdata.from_text("IN", kind, address) for address in own], ttl=60)
         policy, domain = tenant.policy, self._tenants.cluster_domain
         if not (
             domain and policy.allow_private and kind in _ADDRESS_KINDS and name.split(".", 2)[2:] == [f"svc.{domain}"]

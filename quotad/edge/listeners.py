@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from quotad.edge.answers import MAX_QUESTION, Answers
+from quotad.edge.front import Front
+from quotad.edge.protocol import Ports
 from quotad.edge.relay import Relay, tune
 from quotad.edge.splicing import receive, send
 from quotad.edge.tenants import MAX_CONNECTIONS, Tenant, Tenants
@@ -39,21 +41,25 @@ async def _receive_exactly(client: socket.socket, length: int) -> bytes:
 
 
 class Listeners:
-    def __init__(self, tenants: Tenants, upstream: Upstream) -> None:
+    def __init__(self, tenants: Tenants, upstream: Upstream, front: Front) -> None:
+        self._front = front
         self._tenants = tenants
         self._upstream = upstream
         self._answers = Answers(tenants, upstream)
         self._loop = asyncio.get_running_loop()
-        self._ports: dict[Address, tuple[int, int, int]] = {}
+        self._ports: dict[Address, Ports] = {}
+        self._servers: list[asyncio.Server] = []
         self._questions: set[asyncio.Task[None]] = set()
 
-    def ports_on(self, address: Address) -> tuple[int, int, int]:
+    async def ports_on(self, address: Address) -> Ports:
         if address not in self._ports:
             udp = _bind(address, socket.SOCK_DGRAM)
             udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
             self._loop.add_reader(udp.fileno(), self._read_questions, udp)
             ports = (self._listen(address, self._serve_dns), self._listen(address, self._serve_relay))
-            self._ports[address] = (udp.getsockname()[1], *ports)
+            web = _bind(address, socket.SOCK_STREAM)
+            self._ports[address] = (udp.getsockname()[1], *ports, web.getsockname()[1])
+            self._servers.append(await self._loop.create_server(self._front, sock=web, backlog=4096))
         return self._ports[address]
 
     def _listen(self, address: Address, serve: Serve) -> int:

@@ -15,6 +15,9 @@ import uvloop
 
 from quotad import syscalls
 from quotad.edge import protocol
+from quotad.edge.enforcer_link import EnforcerLink
+from quotad.edge.front import Front
+from quotad.edge.gateway import Gateway
 from quotad.edge.listeners import Listeners
 from quotad.edge.tenants import Tenants
 from quotad.edge.upstream import Upstream
@@ -23,35 +26,48 @@ from quotad.errors import Refused
 _RECONNECT_SECONDS = 0.05
 
 
-async def _follow(path: str, tenants: Tenants, upstream: Upstream, listeners: Listeners) -> None:
-    reader, writer = await asyncio.open_unix_connection(path, limit=protocol.MAX_LINE)
-    try:
-        while (line := await reader.readline()).endswith(b"\n"):
-            match message := protocol.TO_EDGE.validate_json(line):
-                case protocol.Welcome():
-                    tenants.welcome(message)
-                    upstream.servers = message.resolvers
-                    writer.write(protocol.Listening(ports=[listeners.ports_on(each) for each in message.listen]).line())
-                case protocol.PutPolicy():
-                    tenants.put_policy(message)
-                case protocol.PutSandbox():
-                    tenants.put(message)
-                case protocol.RemoveSandbox():
-                    tenants.remove(message.id)
-                case protocol.AskForReport():
-                    writer.write(tenants.take_report().line())
-                case _:
-                    assert_never(message)
-    finally:
-        writer.close()
+class Edge:
+    def __init__(self) -> None:
+        self._tenants, self._upstream, self._enforcer = Tenants(), Upstream(), EnforcerLink()
+        self._gateway = Gateway(self._enforcer)
+        self._listeners = Listeners(self._tenants, self._upstream, Front(self._tenants, {}, self._gateway.serve))
+
+    async def _take(self, message: protocol.ToEdge, writer: asyncio.StreamWriter) -> None:
+        match message:
+            case protocol.Answer():
+                self._enforcer.take(message)
+            case protocol.Welcome():
+                self._tenants.welcome(message)
+                self._upstream.servers = message.resolvers
+                self._enforcer.connect(writer, [await self._listeners.ports_on(each) for each in message.listen])
+            case protocol.PutUpstreams():
+                self._gateway.put(message)
+            case protocol.PutPolicy():
+                self._tenants.put_policy(message)
+            case protocol.PutSandbox():
+                self._tenants.put(message)
+            case protocol.RemoveSandbox():
+                self._tenants.remove(message.id)
+            case protocol.AskForReport():
+                self._enforcer.send(self._tenants.take_report())
+            case _:
+                assert_never(message)
+
+    async def follow(self, path: str) -> None:
+        reader, writer = await asyncio.open_unix_connection(path, limit=protocol.MAX_LINE)
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                await self._take(protocol.TO_EDGE.validate_json(line), writer)
+        finally:
+            self._enforcer.disconnect()
+            writer.close()
 
 
 async def _serve(path: str) -> None:
-    tenants, upstream = Tenants(), Upstream()
-    listeners = Listeners(tenants, upstream)
+    edge = Edge()
     while True:
         with suppress(OSError):
-            await _follow(path, tenants, upstream, listeners)
+            await edge.follow(path)
         await asyncio.sleep(_RECONNECT_SECONDS)
 
 
@@ -67,6 +83,8 @@ def serve(admin_socket: str, uid: int, parent: int | None = None) -> None:
         syscalls.drop_privileges(uid, uid)
     elif os.geteuid() != uid:
         raise Refused(f"the firewall confines the edge by its user id; run it as {uid}, or as root to have it switch")
+    # It has the upstreams' keys, which no core dump and no process of the same user may read.
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
     if parent:
         syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

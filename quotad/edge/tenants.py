@@ -34,6 +34,12 @@ class Tenant:
     policy: NetworkPolicy
     observes: bool = False
     stopped: bool = False
+    upstreams: tuple[str, ...] = ()
+    polling_tools: frozenset[str] = frozenset()
+    visitors: set[asyncio.Transport] = field(default_factory=set)
+    """Its connections to quotad.internal. A pause leaves them, so that a reply which is paid for arrives after it."""
+    calls: int = 0
+    held_bytes: int = 0
     connections: dict[asyncio.Task[None], tuple[str, int] | None] = field(default_factory=dict)
     """Each with the name and port that it is relayed to, once it is."""
     denials: Counter[tuple[EdgeRule, str, int, Literal["tcp", "dns"]]] = field(default_factory=Counter)
@@ -95,12 +101,13 @@ class Tenants:
         self.by_address: dict[Address, Tenant] = {}
         self.node = verdicts.Node(self.by_address)
         self.cluster_domain: str | None = None
+        self.own_addresses: list[Address] = []
         self._by_id: dict[str, Tenant] = {}
         self._policies: dict[str, NetworkPolicy] = {}
 
     def welcome(self, message: protocol.Welcome) -> None:
         self.node = verdicts.Node(self.by_address, metadata_addresses(message.extra_metadata))
-        self.cluster_domain = message.cluster_domain
+        self.cluster_domain, self.own_addresses = message.cluster_domain, message.listen
         self._policies.clear()
         for gone in self._by_id.keys() - set(message.sandboxes):
             self.remove(gone)
@@ -116,12 +123,15 @@ class Tenants:
         tenant = self._by_id.setdefault(message.id, Tenant(message.id, [], policy))
         self._set_addresses(tenant, message.addresses)
         tenant.policy, tenant.observes, tenant.stopped = policy, message.observes, message.stopped
+        tenant.upstreams, tenant.polling_tools = message.upstreams, message.polling_tools
         tenant.end_disallowed_connections()
 
     def remove(self, sandbox_id: str) -> None:
         if tenant := self._by_id.pop(sandbox_id, None):
             self._set_addresses(tenant, [])
             tenant.stopped = True
+            for transport in list(tenant.visitors):
+                transport.abort()
             tenant.end_disallowed_connections()
 
     def _set_addresses(self, tenant: Tenant, addresses: list[Address]) -> None:

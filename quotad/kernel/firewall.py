@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from quotad.kernel import ruleset
@@ -65,6 +65,7 @@ class Firewall:
         self._guards: dict[str, Guard] = {}
         self._users: Counter[str] = Counter()
         self._edge: Sequence[EdgeEndpoint] = ()
+        self._upstreams: Collection[tuple[Address, int]] = ()
 
     def was_edited(self) -> bool:
         """Whether anyone else has changed the table since the last call. Any thread may ask."""
@@ -84,7 +85,7 @@ class Firewall:
         self._guards, self._users = guards, Counter(guard.rules.key for guard in guards.values())
         self.nftables.run(
             f"add table inet {self.table}\ndelete table inet {self.table}\n{self._empty_table}"
-            + ruleset.chains_text(self.table, ruleset.edge_chains(self._edge))
+            + ruleset.chains_text(self.table, ruleset.edge_chains(self._edge, self._upstreams))
             + self._chains_for(guard.rules for guard in guards.values())
             + self._element_commands("add", _elements(guards.values()))
         )
@@ -110,9 +111,14 @@ class Firewall:
             self.rebuild(guards)
         self._guards, self._users = guards, users
 
+    def set_upstreams(self, endpoints: Collection[tuple[Address, int]]) -> None:
+        """The only private addresses that the edge may call."""
+        self._upstreams = endpoints
+        self.set_edge(self._edge)
+
     def set_edge(self, edge: Sequence[EdgeEndpoint]) -> None:
         self._edge = edge
-        chains = ruleset.edge_chains(edge)
+        chains = ruleset.edge_chains(edge, self._upstreams)
         flushes = "".join(f"flush chain inet {self.table} {name}\n" for name in chains)
         self.nftables.run(flushes + ruleset.chains_text(self.table, chains))
 

@@ -1,6 +1,7 @@
 """The daemon's side of bpf/meter.c: accounts, links and the lease."""
 
 import ctypes
+import math
 import mmap
 import time
 from collections.abc import Collection, Mapping
@@ -53,10 +54,14 @@ def _packed(address: Address) -> bytes:
 
 
 class Account:
-    """A session's counters. Reads and writes go straight to the kernel's memory."""
+    """A session's counters. Reads and writes go straight to the kernel's memory.
 
-    def __init__(self, index: int, shared: layout.Account) -> None:
+    The kernel has only this node's part, so what was used elsewhere is taken off on the way in and added coming out.
+    """
+
+    def __init__(self, index: int, shared: layout.Account, elsewhere: Mapping[str, float]) -> None:
         self.index = index
+        self._elsewhere = elsewhere
         self._shared = shared
         self._budgets: dict[str, layout.Budget] = dict(zip(KERNEL_COUNTED, shared.budgets, strict=True))
 
@@ -69,23 +74,30 @@ class Account:
         self._shared.cut = _CUT_CODES[position]
 
     def used(self) -> dict[str, int]:
-        return {name: budget.used for name, budget in self._budgets.items()}
+        return {name: budget.used + self._offset(name) for name, budget in self._budgets.items()}
 
-    def limits(self) -> dict[str, int]:
-        return {name: budget.limit for name, budget in self._budgets.items() if budget.limit != layout.NO_LIMIT}
+    def _offset(self, name: str) -> int:
+        return int(self._elsewhere.get(name, 0))
+
+    def _own(self, totals: Mapping[str, float], name: str) -> int:
+        return max(math.ceil(totals[name]) - self._offset(name), 0) if name in totals else layout.NO_LIMIT
+
+    def holds(self, name: str, limits: Mapping[str, float]) -> bool:
+        return bool(self._budgets[name].limit == self._own(limits, name))
 
     def stopped_at(self) -> dict[str, int]:
-        return {name: budget.stopped_at - 1 for name, budget in self._budgets.items() if budget.stopped_at}
+        return {
+            name: each.stopped_at - 1 + self._offset(name) for name, each in self._budgets.items() if each.stopped_at
+        }
 
     def seed(self, used: Mapping[str, float]) -> None:
         for name, budget in self._budgets.items():
-            budget.used = int(used.get(name, 0))
+            budget.used = self._own(used, name) if name in used else 0
 
     def arm(self, limits: Mapping[str, float], ring_at: Mapping[str, float], needs_lease: bool) -> None:
         self._shared.needs_lease = needs_lease
         for name, budget in self._budgets.items():
-            budget.limit = int(limits.get(name, layout.NO_LIMIT))
-            budget.ring_at = int(-(-ring_at.get(name, layout.NO_LIMIT) // 1))
+            budget.limit, budget.ring_at = self._own(limits, name), self._own(ring_at, name)
             if 0 < budget.stopped_at <= budget.limit:
                 budget.stopped_at = 0
 
@@ -109,10 +121,10 @@ class Meter:
     def renew_lease(self, seconds: float) -> None:
         self._lease.value = time.monotonic_ns() + int(seconds * 1e9)
 
-    def open_account(self, session_id: str, used: Mapping[str, float]) -> Account:
+    def open_account(self, session_id: str, used: Mapping[str, float], elsewhere: Mapping[str, float]) -> Account:
         """The account that the last daemon left for this session, or else a new one, cut until it is armed."""
         index, shared, is_new = self._accounts.claim(session_id, cut=True)
-        account = Account(index, shared)
+        account = Account(index, shared, elsewhere)
         if is_new:
             account.seed(used)
         return account
@@ -122,7 +134,7 @@ class Meter:
         for ifindex in set(libbpf.keys(self._links, ctypes.c_uint32)).difference(held_links):
             self.close_link(ifindex)
         for index, shared in self._accounts.take_unclaimed():
-            Account(index, shared).close()
+            Account(index, shared, {}).close()
 
     def hold_link(self, link: Link, account: Account, activity: Activity, bytes_per_second: int) -> None:
         entry = layout.Link(

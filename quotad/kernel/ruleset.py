@@ -57,6 +57,7 @@ class EdgeEndpoint:
     dns_udp: int
     dns_tcp: int
     relay: int
+    web: int
 
 
 def _each_family(template: str) -> list[str]:
@@ -142,6 +143,7 @@ def _redirects(rules: Rules) -> list[str]:
     # Only a flow's first packet comes here. Conntrack would take up one that had no SYN, and so was never counted.
     redirects = [] if rules.observes else ["tcp flags & (syn | ack) != syn goto refuse_out"]
     redirects.append("meta l4proto { 6, 17 } th dport 53 goto edge_dns")
+    redirects.append("tcp dport 80 jump edge_web")
     if ports and not rules.observes:
         by_address = _matches([*network.allow_private, *network.address_rules], _PACKET)
         left_alone = [*_private(_PACKET[0]), _NODE, *by_address]
@@ -196,10 +198,12 @@ def policy_chains(rules: Rules, metadata: frozenset[Address]) -> dict[str, list[
     return {f"{name}_{key}": chains[name] for name in reversed(POLICY_CHAINS)}
 
 
-def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
-    chains: dict[str, list[str]] = {
-        name: [] for name in ("edge_dns", "edge_relay", "if_edge", "relayed_original", "relayed_reply", "guard_edge")
-    }
+def edge_chains(endpoints: Iterable[EdgeEndpoint], upstreams: Iterable[tuple[Address, int]]) -> dict[str, list[str]]:
+    names = ("edge_dns", "edge_relay", "edge_web", "if_edge", "relayed_original", "relayed_reply", "guard_edge")
+    chains: dict[str, list[str]] = {name: [] for name in names}
+    chains["to_upstreams"] = [
+        f"{FAMILIES[each.version]} daddr {each} tcp dport {port} accept" for each, port in upstreams
+    ]
     for edge in endpoints:
         version, ip = edge.address.version, FAMILIES[edge.address.version]
         host = f"[{edge.address}]" if version == 6 else str(edge.address)
@@ -207,17 +211,20 @@ def edge_chains(endpoints: Iterable[EdgeEndpoint]) -> dict[str, list[str]]:
             ("edge_dns", 17, edge.dns_udp),
             ("edge_dns", 6, edge.dns_tcp),
             ("edge_relay", 6, edge.relay),
+            ("edge_web", 6, edge.web),
         ):
-            chains[chain].append(f"meta nfproto ipv{version} meta l4proto {protocol} dnat {ip} to {host}:{port}")
+            match = f"{ip} daddr {edge.address}" if chain == "edge_web" else f"meta nfproto ipv{version}"
+            chains[chain].append(f"{match} meta l4proto {protocol} dnat {ip} to {host}:{port}")
             chains["if_edge"].append(
                 f"ct reply {ip} saddr {edge.address} ct protocol {protocol} {_WITH_PORTS} "
                 f"ct reply proto-src {port} goto admit_edge"
             )
+        busy = _set((edge.relay, edge.web))
         chains["relayed_original"].append(
-            f"{ip} daddr {edge.address} tcp dport {edge.relay} tcp flags ! syn meta priority {STAMP_UNJUDGED} {_UNSEAL}"
+            f"{ip} daddr {edge.address} tcp dport {busy} tcp flags ! syn meta priority {STAMP_UNJUDGED} {_UNSEAL}"
         )
         chains["relayed_reply"].append(
-            f"{ip} saddr {edge.address} tcp sport {edge.relay} meta priority set {STAMP_ASKED} accept"
+            f"{ip} saddr {edge.address} tcp sport {busy} meta priority set {STAMP_ASKED} accept"
         )
         chains["guard_edge"].append(f"{ip} daddr {edge.address} {ip} saddr != @held{version} drop")
     return chains
@@ -318,6 +325,7 @@ def _hooks(pool: Pool, edge_uid: int) -> dict[str, list[str]]:
         "from_edge": [
             "ct state established accept",
             "meta l4proto { 6, 17 } th dport 53 accept",
+            "jump to_upstreams",
             *_then([*_private(_PACKET[0]), _NODE], "goto refuse"),
         ],
         "output": [
@@ -347,5 +355,5 @@ def chains_text(table: str, chains: dict[str, list[str]]) -> str:
 def empty_table(table: str, metadata: frozenset[Address], pool: Pool, edge_uid: int) -> str:
     """The table with no sandbox and no edge in it."""
     sets = "\n".join(_sets(metadata))
-    chains = _verdict_chains() | edge_chains(()) | _hooks(pool, edge_uid)
+    chains = _verdict_chains() | edge_chains((), ()) | _hooks(pool, edge_uid)
     return f"table inet {table} {{\n{sets}\n}}\n{chains_text(table, chains)}"

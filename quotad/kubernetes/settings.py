@@ -7,8 +7,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from quotad.errors import BadInput, Refused
-from quotad.policy.base import AnyCase, OneOrMany, Section
-from quotad.policy.schema import Identifier, Labels, Policy
+from quotad.policy.base import AnyCase, Identifier, OneOrMany, Section
+from quotad.policy.schema import Labels, Policy
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$"), AnyCase]
 

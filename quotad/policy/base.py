@@ -1,6 +1,8 @@
 """What every section of the policy has in common, and the field types that carry units."""
 
+import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -46,6 +48,10 @@ def _writes(spell: Callable[[float], int | str]) -> PlainSerializer:
     return PlainSerializer(serialize, return_type=Any)
 
 
+def _write_dollars(value: Decimal, info: SerializationInfo) -> Any:
+    return f"${value:f}" if info.context == "written" else float(value)
+
+
 def _looks_like(*examples: str | int) -> WithJsonSchema:
     return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
 
@@ -54,6 +60,15 @@ def _not_zero(value: float) -> float:
     if not value:
         raise ValueError("zero would allow nothing at all; to set no limit, leave the key out")
     return value
+
+
+def _check_identifier(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]{0,252}", text):
+        raise ValueError(
+            f"{text[:64]!r} is not a valid name; use up to 253 letters, digits and _ . : @ / -, "
+            "starting with a letter or digit"
+        )
+    return text
 
 
 def _as_list(value: object) -> object:
@@ -85,5 +100,7 @@ Duration = Annotated[
 ]
 Cores = Annotated[float, _reads(units.parse_cores), _writes(units.format_cores), _looks_like(2, "500m")]
 Count = Annotated[int, _reads(units.parse_count), _looks_like(500, "10k")]
+Dollars = Annotated[Decimal, _reads(units.parse_dollars), PlainSerializer(_write_dollars), _looks_like(5, "$0.50")]
+Identifier = Annotated[str, AfterValidator(_check_identifier)]
 Action = Annotated[Literal["pause", "isolate", "terminate"], AnyCase]
 Percent = Annotated[float, _reads(units.parse_percent), _writes(units.format_percent), _looks_like("80%")]

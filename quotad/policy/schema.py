@@ -1,26 +1,32 @@
 """The policy file's shape."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quotad.errors import Refused
-from quotad.policy.base import Action, AnyCase, Cores, Count, Duration, NotZero, Percent, Rate, Section, Size, scalar
+from quotad.policy.base import (
+    Action,
+    AnyCase,
+    Cores,
+    Count,
+    Dollars,
+    Duration,
+    Identifier,
+    NotZero,
+    OneOrMany,
+    Percent,
+    Rate,
+    Section,
+    Size,
+    scalar,
+)
+from quotad.policy.label_budgets import LabelBudget
 from quotad.policy.network import NetworkPolicy
 from quotad.policy.signals import Signals
 
 _PID_MAX_LIMIT = 4 * 1024 * 1024
-
-
-def _check_identifier(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]{0,252}", text):
-        raise ValueError(
-            f"{text[:64]!r} is not a valid name; use up to 253 letters, digits and _ . : @ / -, "
-            "starting with a letter or digit"
-        )
-    return text
 
 
 def _check_memory(size: int) -> int:
@@ -47,7 +53,6 @@ def _check_version(value: object) -> int:
     return 1
 
 
-Identifier = Annotated[str, AfterValidator(_check_identifier)]
 Labels = Annotated[dict[Identifier, Annotated[str, Field(max_length=256)]], Field(max_length=64)]
 
 
@@ -85,6 +90,17 @@ class Budgets(Section):
     """Bytes received on flows that the sandbox opened, headers included."""
     connections: Count | None = None
     """New outbound flows, denied ones included."""
+    api_calls: Count | None = None
+    """Calls through the gateway."""
+    api_usd: Dollars | None = None
+    """Dollars spent through the gateway."""
+
+
+class GatewayPolicy(Section):
+    """Which paid APIs a session may call."""
+
+    upstreams: Annotated[tuple[Annotated[Identifier, AnyCase], ...], OneOrMany] = ()
+    """Their names in the node settings. Omitted: none."""
 
 
 class Breaker(Section):
@@ -110,6 +126,7 @@ class Profile(Section):
     limits: Limits = Limits()
     budgets: Budgets = Budgets()
     network: NetworkPolicy = NetworkPolicy()
+    gateway: GatewayPolicy = GatewayPolicy()
     signals: Signals = Signals()
     breaker: Breaker = Breaker()
 
@@ -132,6 +149,28 @@ class Policy(Section):
     version: Annotated[Literal[1], BeforeValidator(_check_version)]
     profiles: Annotated[tuple[Profile, ...], Field(max_length=256)]
     """A session gets the first profile that matches its labels. If none does, it is refused."""
+    label_budgets: Annotated[tuple[LabelBudget, ...], OneOrMany] = ()
+    """Budgets that sessions share."""
+
+    @model_validator(mode="after")
+    def _check_label_budgets(self) -> Self:
+        seen = set()
+        for index, each in enumerate(self.label_budgets):
+            if (subject := (each.label, each.value, each.per)) in seen:
+                raise Misplaced(
+                    f"{each.label} already has this entry for a {each.per}; keep one", "label_budgets", index
+                )
+            seen.add(subject)
+        return self
+
+    def label_budgets_for(self, labels: Mapping[str, str]) -> list[tuple[LabelBudget, str]]:
+        """Each with the value that the labels have for it."""
+        found = {}
+        for each in self.label_budgets:
+            value = labels.get(each.label, "")
+            if each.value == value or (each.value is None and (each.label, each.per) not in found):
+                found[each.label, each.per] = each, value
+        return list(found.values())
 
     @model_validator(mode="after")
     def _check_profiles(self) -> Self:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from quotad.policy.base import Action, Count, Duration, NotZero, Percent, Section
+from quotad.policy.base import Action, Count, Duration, NotZero, OneOrMany, Percent, Section
 
 Threshold = Annotated[Count, NotZero]
 
@@ -72,6 +72,15 @@ class DeniedBurst(Signal):
     span: Annotated[Duration, _at_least(10)] = Field(60.0, alias="per")
 
 
+class Loop(Signal):
+    """The same call again and again, alone or in a cycle. Past the threshold it is refused too."""
+
+    above: Threshold = 5
+    span: Span = Field(600.0, alias="per")
+    polling_tools: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Tools that an agent may call again and again."""
+
+
 class Signals(Section):
     """Hints that support the quotas. Each alerts, and trips only if it is given an action."""
 
@@ -81,6 +90,7 @@ class Signals(Section):
     request_burst: RequestBurst = RequestBurst()
     port_scan: PortScan = PortScan()
     denied_burst: DeniedBurst = DeniedBurst()
+    loop: Loop = Loop()
 
     def enabled(self) -> dict[str, Signal]:
         return {name: signal for name, signal in self if signal.enabled}

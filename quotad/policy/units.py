@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 
 # The kernel's counters are 64 bits wide; this leaves room to add to them.
@@ -126,6 +127,18 @@ def parse_count(text: str) -> int:
     return int(count)
 
 
+def parse_dollars(text: str) -> Decimal:
+    plain = re.sub(r"^(US)?\$\s*|^USD\s*|\s*(USD|dollars?|\$)$", "", text.strip(), flags=re.IGNORECASE)
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", plain):
+        plain = plain.replace(",", "")
+    if re.search(r"[€£¥]", plain):
+        raise ValueError(f"{text!r} is not in US dollars; convert it, and write a value such as $5")
+    amount = _scale(*_single(plain, "$5 or 0.25"), {"": 1, "k": 1000}, "$5 or 0.25")
+    if (amount * 10**12).denominator != 1 or amount > 10**12:
+        raise ValueError(f"{text!r} is out of range; write up to 12 digits on each side of the point")
+    return Decimal(amount.numerator) / amount.denominator
+
+
 def parse_percent(text: str) -> float:
     """A fraction of one."""
     number, unit = _single(text, "80%")
@@ -166,7 +179,9 @@ def format_percent(fraction: float) -> str:
 
 def spell(rule: str, value: float) -> str:
     """A round amount that the policy would take for a budget."""
-    return f"{value:.0f}" if rule.endswith("connections") else describe(rule, round(value))
+    if rule.endswith("_usd"):
+        return f"{value:.2f}"
+    return f"{value:.0f}" if rule.endswith(("connections", "_calls")) else describe(rule, round(value))
 
 
 def describe_breach(rule: str, limit: float | None, used: float | None, cause: str | None) -> str:
@@ -175,15 +190,17 @@ def describe_breach(rule: str, limit: float | None, used: float | None, cause: s
     return f"{rule}: {cause}" if cause else "a person's command"
 
 
-def describe(rule: str, value: float) -> str:
+def describe(rule: str, amount: float | Decimal) -> str:
     """A rounded amount for people to read, in the unit of a limit or budget such as `budgets.cpu_time`."""
-    key = rule.rpartition(".")[2]
+    key, value = rule.rpartition(".")[2], float(amount)
+    if key.endswith("_usd"):
+        return "$" + re.sub(r"0{1,4}$", "", f"{value:.6f}")
     if key.endswith("_time"):
         return format_duration(value if value < 60 else round(value))
     if key == "sustained_cpu":
         return f"{value:.0%}"
-    if key in {"cpu", "pids", "connections"} or rule.startswith("signals."):
+    if key in {"cpu", "pids", "connections"} or key.endswith("_calls") or rule.startswith("signals."):
         return f"{value:.10g}"
     power = min(max(int(value).bit_length() - 1, 0) // 10, 4)
-    amount = f"{value / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-    return f"{amount}/s" if key in {"disk_io", "bandwidth"} else amount
+    size = f"{value / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    return f"{size}/s" if key in {"disk_io", "bandwidth"} else size

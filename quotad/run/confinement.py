@@ -59,12 +59,17 @@ def find_user(text: str) -> pwd.struct_passwd:
     return user
 
 
-def _environment(user: pwd.struct_passwd) -> dict[bytes, bytes]:
+def _environment(user: pwd.struct_passwd, gateway: dict[str, str]) -> dict[bytes, bytes]:
     """The caller's, as it was before Python adjusted its locale, less quotad's own settings."""
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     inherited = {key: value for key, _, value in (entry.partition(b"=") for entry in entries) if key}
     identity = {b"HOME": user.pw_dir, b"USER": user.pw_name, b"LOGNAME": user.pw_name}
     kept = {key: value for key, value in inherited.items() if not key.upper().startswith(b"QUOTAD_")}
+    if "ANTHROPIC_BASE_URL" in gateway:
+        kept.pop(b"ANTHROPIC_AUTH_TOKEN", None)
+    for name in (b"no_proxy", b"NO_PROXY") if any(key.lower().endswith(b"_proxy") for key in kept) else ():
+        kept[name] = b",".join(filter(None, [kept.get(name) or kept.get(name.swapcase()), b"quotad.internal"]))
+    kept |= {key.encode(): value.encode() for key, value in gateway.items()}
     return kept | {key: os.fsencode(value) for key, value in identity.items()}
 
 
@@ -115,10 +120,10 @@ def _filter_system_calls(has_workspace: bool) -> None:
         raise OSError(-failure, f"seccomp: {os.strerror(-failure)}")
 
 
-def become(command: Sequence[str], identity: Identity, resolver: str) -> NoReturn:
+def become(command: Sequence[str], identity: Identity, resolver: str, gateway: dict[str, str]) -> NoReturn:
     """Raises if the process cannot be confined, and exits as a shell would if the command cannot be run."""
     user = identity.user
-    environment = _environment(user)
+    environment = _environment(user, gateway)
     _arrange_mounts(resolver)
     _share_pipes(user)
     _filter_system_calls(identity.has_workspace)

@@ -117,7 +117,7 @@ def run(job: Job, on_pause: Callable[[str], None]) -> Outcome:
             # The workload did not exist yet to share in what the terminal sent meanwhile.
             for number in signal.sigpending() & _ENDING:
                 os.kill(workload.pid, number)
-            workload.release(launched["resolver"])
+            workload.release(launched["resolver"], launched["environment"])
             _let_go_of_streams()
             _wait(workload, launched["cgroup"], daemon, lambda: on_pause(launched["session"]))
         finally:

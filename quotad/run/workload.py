@@ -4,6 +4,7 @@ The command runs in a new pid namespace, as a direct child of `quotad run`. That
 does nothing but wait for `run` to end, however it ends; the kernel then kills everything else in there.
 """
 
+import json
 import os
 import signal
 import socket
@@ -52,8 +53,8 @@ class Workload:
         try:
             syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWIPC)
             gate.send(b"\n")
-            if resolver := gate.recv(256):
-                confinement.become(command, identity, resolver.decode())
+            if given := gate.recv(1 << 16):
+                confinement.become(command, identity, *json.loads(given))
         except (OSError, QuotadError) as error:
             gate.send(str(error).encode())
         finally:
@@ -63,10 +64,10 @@ class Workload:
         if failure := self._gate.recv(4096).strip():
             raise Refused(f"the command could not be confined: {failure.decode()}")
 
-    def release(self, resolver: str) -> None:
+    def release(self, resolver: str, environment: dict[str, str]) -> None:
         # A sandbox that was terminated before it began has closed its end.
         with suppress(ConnectionError):
-            self._gate.send(resolver.encode())
+            self._gate.send(json.dumps([resolver, environment]).encode())
 
     def end(self) -> None:
         """Kill whatever is left, and wait until it has gone."""

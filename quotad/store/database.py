@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ from weakref import WeakValueDictionary
 from quotad.core import chain
 from quotad.core.credentials import Credential
 from quotad.core.incidents import Incident
+from quotad.core.purses import Key
 from quotad.core.session import Session
 from quotad.errors import Refused
 from quotad.store.sandbox_record import SandboxRecord
@@ -47,6 +49,7 @@ class Store:
         self._in_use: WeakValueDictionary[str, Session] = WeakValueDictionary()
         self._events: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING_STATEMENTS)
         self._credentials: dict[str, Credential] = {}
+        self._purses: dict[Key, tuple[str, bool, float]] = {}
         self._incidents: dict[str, Incident] = {}
         self._sessions: dict[str, Session] = {}
         self._sandboxes: dict[str, SandboxRecord] = {}
@@ -77,6 +80,10 @@ class Store:
         """It is kept for as long as it is open, or a receiver is owed a message about it."""
         self._incidents[incident.id] = incident
 
+    def save_purse(self, key: Key, spent: Decimal, is_shared: bool) -> None:
+        """It is shared once the ledger has all that it spent, and it holds no share."""
+        self._purses[key] = (str(spent), is_shared, time.time())
+
     def add_event(self, event: dict[str, Any]) -> None:
         self._events.append(event)
 
@@ -101,7 +108,8 @@ class Store:
         now, started, self._commit_is_due = time.time(), time.monotonic(), False
         if started < self._rest_until and not insist:
             return False
-        waiting = (self._sessions, self._sandboxes, self._credentials, self._incidents, self._events, self._statements)
+        rows = (self._sessions, self._sandboxes, self._credentials, self._purses, self._incidents)
+        waiting = (*rows, self._events, self._statements)
         if not any(waiting):
             return True
         try:
@@ -118,6 +126,8 @@ class Store:
                         for each in self._sandboxes.values()
                     ],
                 )
+                purses = [(json.dumps(key), *row) for key, row in self._purses.items()]
+                transaction.executemany("REPLACE INTO purses VALUES (?, ?, ?, ?)", purses)
                 self._write_outbox(transaction)
                 head = self._write_events(transaction)
                 for statement, parameters in self._statements:
@@ -175,6 +185,22 @@ class Store:
             for (data,) in self.connection.execute("SELECT data FROM sessions WHERE id = ?", (session_id,)):
                 session = self._in_use[session_id] = Session.model_validate_json(data)
         return session
+
+    def tripped_session_ids(self) -> set[str]:
+        return {row[0] for row in self.connection.execute("SELECT id FROM sessions WHERE state = 'tripped'")}
+
+    def untold_session_ids(self) -> set[str]:
+        """Those that have changed since the fleet's database was last told."""
+        return {row[0] for row in self.connection.execute("SELECT session FROM untold")}
+
+    def spent(self, key: Key) -> Decimal:
+        query = "SELECT spent FROM purses WHERE key = ?"
+        row = self._purses.get(key) or self.connection.execute(query, (json.dumps(key),)).fetchone()
+        return Decimal(row[0] if row else 0)
+
+    def unshared_purses(self) -> dict[Key, Decimal]:
+        rows = self.connection.execute("SELECT key, spent FROM purses WHERE shared = 0")
+        return {Key(*json.loads(key)): Decimal(spent) for key, spent in rows}
 
     def credentials(self, session_id: str) -> list[Credential]:
         rows = self.connection.execute("SELECT id, data FROM credentials WHERE session = ?", (session_id,))

@@ -1,8 +1,11 @@
 """Deleting what is older than the retention setting, a small batch at a time."""
 
+import time
+
 from quotad.store.database import Store
 
 MOST_EVENTS = 2_000_000
+SHORTEST_FOR_SPEND = 62 * 86400
 _BATCH = 500
 
 
@@ -44,4 +47,7 @@ def _prune_sessions(store: Store, before: float) -> int:
 
 def prune(store: Store, before: float) -> bool:
     """True if it should be called again."""
+    store.execute_later(
+        "DELETE FROM purses WHERE shared = 1 AND saved_at < ?", min(before, time.time() - SHORTEST_FOR_SPEND)
+    )
     return store.commit() and bool(_prune_events(store, before) + _prune_sessions(store, before)) and store.commit()

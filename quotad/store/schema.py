@@ -15,6 +15,9 @@ MIGRATIONS = (
     CREATE TABLE credentials (id TEXT PRIMARY KEY, session TEXT, open INTEGER NOT NULL, data TEXT NOT NULL);
     CREATE INDEX credentials_by_session ON credentials (session);
     CREATE INDEX credentials_open ON credentials (open) WHERE open;
+    CREATE TABLE purses (key TEXT PRIMARY KEY, spent TEXT NOT NULL, shared INTEGER NOT NULL, saved_at REAL NOT NULL);
+    CREATE INDEX purses_by_state ON purses (shared, saved_at);
+    CREATE TABLE untold (session TEXT PRIMARY KEY);
     CREATE TABLE incidents (id TEXT PRIMARY KEY, data TEXT NOT NULL);
     CREATE TABLE events (
         seq INTEGER PRIMARY KEY, at REAL NOT NULL, session TEXT, data TEXT NOT NULL,

@@ -278,7 +278,7 @@ def test_a_deleted_pod_and_then_an_uninstall_leave_nothing_on_the_node(cluster, 
     soon(lambda: cluster.node.sh(holds) == "0" and not cluster.node.cgroup_of(cluster.early))
     assert cluster.deleted.get()["kind"] == "Status"
     knocks = len(other.connections)
-    assert "from_sandbox" in cluster.node.sh(LEFTOVERS)
+    assert " bpf " in cluster.node.sh(LEFTOVERS)
 
     cluster.plane.run("helm", "uninstall", "quotad", "-n", "quotad")
 

@@ -54,13 +54,14 @@ class Daemon:
         self.instance = hashlib.sha256(bytes(self.state_dir)).hexdigest()[:8]
         self.table = f"quotad_{self.instance}"
         self.client = Client(str(settings["socket"]), timeout=patient(60))
-        self.profiles = {}
+        self.profiles, self.label_budgets = {}, []
         self.process = None
         self.write_policy()
 
     def policy_text(self):
         named = [{"name": name, "match": {"profile": name}, **body} for name, body in self.profiles.items()]
-        return json.dumps({"version": 1, "profiles": [*named, {"name": "default"}]}, indent=1)
+        shared = {"label_budgets": self.label_budgets} if self.label_budgets else {}
+        return json.dumps({"version": 1, "profiles": [*named, {"name": "default"}], **shared}, indent=1)
 
     def write_policy(self):
         staged = self.policy.with_suffix(".new")
@@ -72,6 +73,12 @@ class Daemon:
             self.process = subprocess.Popen([*command, "serve", "--policy", self.policy], env=self.env, stderr=log)
         eventually(self._answers, 30)
         return self
+
+    def start_edge(self):
+        """As a service of its own, for a daemon with start_edge off."""
+        edge = subprocess.Popen([QUOTAD, "edge"], env=self.env)
+        edge.close = lambda: (edge.kill(), edge.wait())
+        return edge
 
     def _answers(self):
         assert self.process.poll() is None, self.log.read_text()

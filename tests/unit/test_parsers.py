@@ -15,7 +15,7 @@ from quotad.edge.protocol import Report
 from quotad.edge.relay import may_name_a_site
 from quotad.edge.tenants import Tenant, Tenants
 from quotad.edge.tls_hello import MAX_HELLO, BadHello, HelloReader
-from quotad.edge.upstream import Records
+from quotad.edge.upstream import Records, Upstream
 from quotad.policy.names import wire_name
 from quotad.policy.network import NetworkPolicy
 from tests.lab.asking import client_hello, request
@@ -115,8 +115,9 @@ def test_every_name_that_is_read_can_be_reported(length, dotted):
     assert Report(denials=[("t", "network.allow", name or "(malformed)", 443, "tcp", 1)]).denials
 
 
-class RecordingUpstream:
+class RecordingUpstream(Upstream):
     def __init__(self):
+        super().__init__()
         self.asked = set()
 
     async def look_up(self, name, _kind):

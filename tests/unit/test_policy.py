@@ -53,7 +53,7 @@ def test_a_file_as_people_save_it_reads_the_same(saved):
     ("line", "advice"),
     [
         ("budgest: {cpu_time: 1m}", "did you mean budgets"),
-        ("budgets: {api_usd: $5}", "no such key"),
+        ("budgets: {api_usd: €5}", "not in US dollars"),
         ("signals: {port_scan: {per: 100ms}}", "less than 1s"),
         ("signals: {sustained_cpu: {above: 90}}", "80%"),
         ("signals: {file_burst: {for: 1m}}", "no such key"),

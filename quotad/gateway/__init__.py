@@ -1,0 +1,1 @@
+"""What the gateway knows of paid APIs: their routes, requests, replies and prices. No I/O."""

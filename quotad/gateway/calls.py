@@ -1,0 +1,182 @@
+"""From a request to a model, to what is sent on and the most that it can cost."""
+
+import re
+import time
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import orjson
+
+from quotad.gateway import fingerprints
+from quotad.gateway.prices import Price, Prices, Tokens, Variant, variant_of
+from quotad.gateway.refusals import Refusal
+from quotad.gateway.upstreams import Api
+
+MAX_NESTING = 254
+MAX_VALUES = 2_000_000
+SHORTEST_BOUND = 256
+"""A bound is never lowered past this to fit a budget."""
+
+# A token is at least a byte of the request. These are what a provider adds: its framing, and its prompts for tools.
+_FRAMING_TOKENS, _TOOL_PROMPT_TOKENS, _BUILT_IN_TOOL_TOKENS = 64, 1000, 3000
+# Providers scale images down. gpt-4o-mini counts the largest as 48,169 tokens.
+_IMAGE_TOKENS = {"chat": 50_000, "responses": 50_000, "messages": 10_000}
+_BOUND_KEYS = {
+    "chat": ("max_completion_tokens", "max_tokens"),
+    "responses": ("max_output_tokens",),
+    "messages": ("max_tokens",),
+}
+# In a string the quotes would be escaped, so this finds only structure.
+_CONTENT = re.compile(
+    rb'"type":"(image|image_url|input_image|computer_screenshot|input_audio|file|input_file|document|compaction)"'
+)
+_INLINE_IMAGE = re.compile(rb'"(?:url|image_url)":"data:image/[^"]*"|"media_type":"image/\w+","data":"[^"]*"')
+_STORED_INPUT = ("previous_response_id", "conversation", "prompt")
+_OPEN_ENDED = ("web_search_options", "mcp_servers", "container", "audio", "fallbacks")
+_RUN_BY_THE_CALLER = re.compile(
+    r"function|custom|namespace|local_shell|apply_patch|computer(_use_preview)?|(bash|text_editor|computer|memory)_\d+"
+)
+
+
+@dataclass
+class Call:
+    api: Api
+    model: str
+    variant: Variant
+    document: dict[str, Any]
+    body: bytes
+    price: Price
+    input_usd: Decimal
+    usd_per_token: Decimal
+    """Of the bound on its output, which each of several choices may reach."""
+    bound: int
+    is_bounded_here: bool
+    hides_usage: bool
+    """The stream's last chunk was asked for by the gateway alone."""
+    fingerprint: fingerprints.Fingerprint
+
+    @property
+    def most_usd(self) -> Decimal:
+        return self.input_usd + self.usd_per_token * self.bound
+
+    @property
+    def least_usd(self) -> Decimal:
+        shortest = min(self.bound, SHORTEST_BOUND) if self.is_bounded_here else self.bound
+        return self.input_usd + self.usd_per_token * shortest
+
+    def fit_into(self, usd: Decimal) -> None:
+        if usd < self.most_usd:
+            self.bound = self.document[_BOUND_KEYS[self.api][0]] = int((usd - self.input_usd) / self.usd_per_token)
+            self.body = orjson.dumps(self.document)
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise Refusal("too_large", f"the request has over {MAX_VALUES} values")
+    try:
+        document = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise Refusal("bad_request", f"the body is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise Refusal("bad_request", "the body must be a JSON object")
+    return document
+
+
+def _whole_number(document: dict[str, Any], key: str) -> int | None:
+    value = document.get(key)
+    if value is not None and (type(value) is not int or not 0 < value < 1 << 31):
+        raise Refusal("bad_request", f"{key} must be a positive whole number")
+    return value
+
+
+def _check_has_a_ceiling(document: dict[str, Any]) -> int:
+    """Returns how many tokens its tools add to the prompt."""
+    for key in _OPEN_ENDED:
+        if document.get(key) is not None:
+            raise Refusal("unpriced", f"the cost of {key} has no upper bound; leave it out")
+    kinds = [tool.get("type") or "custom" for tool in document.get("tools") or ()]
+    for kind in set(kinds):
+        if not _RUN_BY_THE_CALLER.fullmatch(kind):
+            raise Refusal("unpriced", f"the provider runs the tool {kind[:64]!r}, at a cost with no upper bound")
+    built_in = sum(kind not in {"function", "custom", "namespace"} for kind in kinds)
+    return bool(kinds) * _TOOL_PROMPT_TOKENS + built_in * _BUILT_IN_TOOL_TOKENS
+
+
+def _refers_to_stored_input(document: dict[str, Any]) -> bool:
+    items = document.get("input")
+    return any(document.get(key) for key in _STORED_INPUT) or any(
+        item.get("type", "item_reference" if "role" not in item else None) == "item_reference"
+        or (item.get("type") == "reasoning" and not item.get("encrypted_content"))
+        for item in (items if isinstance(items, list) else ())
+    )
+
+
+def _most_input_tokens(api: Api, document: dict[str, Any], body: bytes, added: int, window: int | None) -> int:
+    if api == "embeddings":
+        return len(body)
+    content = _CONTENT.findall(body)
+    if b"input_audio" in content:
+        raise Refusal("unpriced", "audio has no price here")
+    images = [kind for kind in content if b"image" in kind or b"screenshot" in kind]
+    if len(images) < len(content) or (api == "responses" and _refers_to_stored_input(document)):
+        if window is None:
+            raise Refusal("unpriced", "files and stored input can be priced only for a model with a context_window")
+        return window
+    text = len(_INLINE_IMAGE.sub(b"", body) if images else body)
+    return min(text + _FRAMING_TOKENS + added + len(images) * _IMAGE_TOKENS[api], window or 1 << 62)
+
+
+def _dearest_input(api: Api, body: bytes, rates: tuple[Decimal, ...]) -> Decimal:
+    """Anthropic writes to its cache only when asked, and OpenAI whenever it likes."""
+    classes = ["input", "cache_read"]
+    classes += ["cache_write"] if api != "messages" or b'"cache_control"' in body else []
+    classes += ["cache_write_1h"] if api == "messages" and b'"ttl":"1h"' in body else []
+    return max(rates[Tokens._fields.index(name)] for name in classes)
+
+
+def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: frozenset[str]) -> Call:
+    if not isinstance(model := document.get("model"), str) or not 0 < len(model) <= 256:
+        raise Refusal("bad_request", "the request must name its model")
+    variant = variant_of(document)
+    price, added = prices.of(model, variant, time.time()), _check_has_a_ceiling(document)
+    fingerprint = fingerprints.of_call(api, document, polling_tools)
+    keys = _BOUND_KEYS.get(api, ())
+    if keys and not price.has_output:
+        raise Refusal("unpriced", f"the model {model!r} has no price for output")
+    bound = max((_whole_number(document, key) or 0 for key in keys), default=0)
+    if is_bounded_here := bool(keys) and not bound:
+        bound = document[keys[0]] = price.max_output_tokens
+    options = document.get("stream_options") or {}
+    if hides_usage := api == "chat" and bool(document.get("stream")) and options.get("include_usage") is not True:
+        document["stream_options"] = options | {"include_usage": True}
+    # Written afresh, so that the provider cannot read a repeated key in another way.
+    body = orjson.dumps(document)
+    input_tokens = _most_input_tokens(api, document, body, added, price.context_window)
+    rates, choices = price.rates(input_tokens), _whole_number(document, "n") or 1
+    # The part of a prediction that is not used is charged as output.
+    predicted = len(orjson.dumps(document["prediction"])) if document.get("prediction") else 0
+    input_usd = input_tokens * _dearest_input(api, body, rates) + predicted * choices * rates[1]
+    return Call(
+        api,
+        model,
+        variant,
+        document,
+        body,
+        price,
+        input_usd,
+        choices * rates[1],
+        bound,
+        is_bounded_here,
+        hides_usage,
+        fingerprint,
+    )
+
+
+def prepare(api: Api, body: bytes, prices: Prices, polling_tools: frozenset[str] = frozenset()) -> Call:
+    try:
+        return _prepare(api, parse_json(body), prices, polling_tools)
+    except orjson.JSONEncodeError:
+        raise Refusal("too_large", f"the request is nested more than {MAX_NESTING} deep") from None
+    except (AttributeError, TypeError):
+        raise Refusal("bad_request", "the request's messages, tools or options are not in this API's shape") from None
