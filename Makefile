@@ -1,15 +1,22 @@
 # Each target installs what it needs. Those that use the kernel run under sudo.
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
-PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
+PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider --durations 10
 
-.PHONY: demo test test-fast test-kernel test-vm test-kubernetes lint bench install
+.PHONY: demo test test-fast test-kernel test-vm test-kubernetes test-emulated lint docs bench install
 
 demo: .venv/ready
 	@scripts/install-packages vm
 	@$(SUDO) $(BIN)/python -m tests.lab.vm $(BIN)/python -m demo.demo
 
-test: test-fast test-kernel test-vm test-kubernetes
+# The kernel tests mostly wait, and emulation mostly computes, so they run side by side. Emulation gives way.
+test: test-fast .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
+	@scripts/install-packages vm test
+	@$(SUDO) $(BIN)/python -c 'from tests.lab.vm import unpacked_kernel; unpacked_kernel()'
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=line test-kernel test-emulated
+
+test-emulated:
+	@nice -n 12 $(MAKE) --no-print-directory --jobs 1 test-vm test-kubernetes
 
 test-fast: lint
 	$(PYTEST) tests/unit
@@ -37,6 +44,9 @@ test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubele
 bench: .venv/ready .cache/vault/bin/vault $(if $(filter gateway,$(or $(ONLY),gateway)),.cache/litellm/bin/litellm)
 	@scripts/install-packages vm test bench
 	@$(SUDO) $(BIN)/python -m bench $(ONLY)
+
+docs: .venv/ready
+	$(BIN)/python scripts/policy-reference > docs/policy-reference.md
 
 install:
 	@scripts/install-packages

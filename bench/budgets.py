@@ -46,7 +46,7 @@ def connections_past(world, daemon, budget):
         return max(len(sink.connections) - budget, 0)
 
 
-def trip_times(box, daemon, rounds, session="trips"):
+def trip_times(box, daemon, rounds, session="trips", is_done=lambda box: box.frozen):
     """From just before the packet that does not fit until the kernel says that the cgroup is frozen."""
     daemon.attach(session, box, network=ANYWHERE, budgets={"connections": 0})
     box.spawn(SPIN)
@@ -57,7 +57,7 @@ def trip_times(box, daemon, rounds, session="trips"):
             time.sleep(0.01)
             started = time.perf_counter()
             sender.sendto(b"does not", (PUBLIC[4], 2000 + budget))
-            while not box.frozen:
+            while not is_done(box):
                 assert time.perf_counter() - started < 5, "it was never frozen"
                 time.sleep(0.00005)
             yield (time.perf_counter() - started) * 1000

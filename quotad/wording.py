@@ -4,6 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def inert(value: object) -> str:
+    """With whatever is not printable spelled out."""
+    text = str(value)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def _aside(detail: str | None) -> str:
     return f" ({detail})" if detail else ""
 

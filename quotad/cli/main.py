@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quotad.cli import audit, containers, credentials, node, oncall, policies, running, sessions
+from quotad.cli import approvals, audit, containers, credentials, node, oncall, policies, running, sessions
 from quotad.cli.output import complain
 from quotad.errors import QuotadError
 
@@ -23,7 +23,7 @@ def _build_app(asked: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    modules = (running, sessions, oncall, node, containers)
+    modules = (running, sessions, oncall, approvals, node, containers)
     commands = [command for module in modules for command in module.app.registered_commands]
     chosen = [command for command in commands if asked == (command.name or getattr(command.callback, "__name__", ""))]
     is_known = bool(chosen) or asked in _GROUPS

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quotad.cli import render
-from quotad.cli.output import AsJson, inert, show, table
+from quotad.cli.output import AsJson, show, table
 from quotad.cli.sessions import SessionId
 from quotad.client import Client, Status
 from quotad.policy.units import describe
+from quotad.wording import inert
 
 if TYPE_CHECKING:
     from rich.table import Table

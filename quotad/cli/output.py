@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from quotad.errors import BadInput
+from quotad.wording import inert
 
 Shown = TypeVar("Shown")
 
@@ -18,10 +19,6 @@ LabelOptions = Annotated[
 ProfileOption = Annotated[str | None, typer.Option("--profile", help="Use this profile, whatever the labels.")]
 WorkspaceOption = Annotated[str | None, typer.Option("--workspace", help="The folder that limits.disk_space caps.")]
 GpusOption = Annotated[int | None, typer.Option("--gpus", help="How many it has, where the node cannot see them.")]
-
-
-def inert(text: object) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def say(lines: Iterable[str]) -> None:

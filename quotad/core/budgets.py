@@ -9,7 +9,7 @@ NAMES = tuple(Budgets.model_fields)
 # The kernel stops these before they are passed, and rings. The others are deadlines.
 KERNEL_COUNTED = ("network_sent", "network_received", "connections")
 # These are checked before each call, which is refused if it does not fit.
-CHECKED_FIRST = ("api_calls", "api_usd")
+CHECKED_FIRST = ("api_calls", "api_usd", "tool_calls")
 
 SHORTEST_SLEEP = 0.001
 

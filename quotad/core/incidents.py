@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
-Kind = Literal["trip", "budget", "would_trip", "signal", "signals", "credential", "node", "storm", "test"]
+Kind = Literal["trip", "budget", "would_trip", "signal", "signals", "credential", "proposal", "node", "storm", "test"]
 
 
 class Alert(BaseModel):
@@ -29,6 +29,8 @@ class Incident(BaseModel):
     key: str
     """At most one incident is open for each key."""
     node: str
+    link: str | None = None
+    """To the approver's page."""
     alert: Alert
     opened_at: float
     repeats: int = 0
@@ -49,8 +51,9 @@ class Incident(BaseModel):
         alert = self.alert
         labels = ["labels: " + " ".join(f"{key}={value}" for key, value in alert.labels.items())] * bool(alert.labels)
         repeats = [f"repeats: {self.repeats}"] * bool(self.repeats)
-        return [*labels, *alert.details, *repeats, *(f"next: {command}" for command in alert.next_commands)]
+        commands = [f"next: {command}" for command in alert.next_commands]
+        return [*labels, *alert.details, *repeats, *commands, *[f"page: {self.link}"] * bool(self.link)]
 
     def fields(self) -> dict[str, Any]:
-        own = self.model_dump(include={"node", "opened_at", "repeats", "resolved_at"})
+        own = self.model_dump(include={"node", "link", "opened_at", "repeats", "resolved_at"})
         return {"incident": self.id, **own, **self.alert.model_dump()}

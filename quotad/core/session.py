@@ -214,14 +214,17 @@ class Session(BaseModel):
             self.trip.action = self.posture.hold
         return True
 
+    def exceptions_needed(self) -> list[tuple[str, str]]:
+        """Each rule that would stop it again, with a value to start from."""
+        spent = [] if self.effective.observes else self.breaches()
+        needed = [(each.rule, spell(each.rule, 2 * max(each.limit or 0, each.used or 0, 1))) for each in spent]
+        return needed + ([(self.trip.rule, "off")] if self.trip and self.trip.rule.startswith("signals.") else [])
+
     def next_commands(self) -> list[str]:
         """The ways in which a person can settle a trip or a pause."""
         if self.position in (Position.RUNNING, Position.CLOSED):
             return []
-        spent = [] if self.effective.observes else self.breaches()
-        exceptions = [f"{each.rule} {spell(each.rule, 2 * max(each.limit or 0, each.used or 0, 1))}" for each in spent]
-        if self.trip and self.trip.rule.startswith("signals."):
-            exceptions.append(f"{self.trip.rule} off")
+        exceptions = map(" ".join, self.exceptions_needed())
         return [
             *(f"quotad override {self.id} {exception} --ttl 2h --reason TEXT" for exception in exceptions),
             f"quotad resume {self.id} --reason TEXT",

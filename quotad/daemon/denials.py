@@ -20,6 +20,13 @@ from quotad.store import history
 from quotad.store.database import Store
 
 _NAMES_KEPT = 4096
+_REFUSED_EVEN_IF_OBSERVED = {
+    "network.metadata",
+    "network.edge_limit",
+    "gateway.upstreams",
+    "gateway.routes",
+    "proposals",
+}
 
 
 class Denials:
@@ -93,7 +100,7 @@ class Denials:
         self._add(sandbox, refusal.count, rule, host, refusal.port or 0, refusal.protocol)
 
     def _add(self, sandbox: Sandbox, count: int, rule: str, host: str, port: int = 0, protocol: str = "") -> None:
-        observed = self._profile(sandbox).observes and rule not in {"network.metadata", "network.edge_limit"}
+        observed = self._profile(sandbox).observes and rule not in _REFUSED_EVEN_IF_OBSERVED
         denial = history.Denial(sandbox.record.session, sandbox.id, rule, host, port, protocol, observed)
         history.add_denial(self._store, denial, count, time.time())
         if not observed and not self._sandboxes[sandbox.id].session.is_canary:

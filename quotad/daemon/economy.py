@@ -1,6 +1,7 @@
 """Everything to do with money and the fleet, put together and kept running."""
 
 import secrets
+import time
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from quotad.daemon.tasks import Worker, every, spawn
 from quotad.daemon.treasury import Treasury
 from quotad.outbound.retrying import Unavailable
 from quotad.store.ledger import Ledger
+from quotad.store.proposals import ProposalBook
 from quotad.store.retention import SHORTEST_FOR_SPEND
 from quotad.store.shared import Postgres, SharedDatabase
 
@@ -60,6 +62,7 @@ class Economy:
     async def _prune(self) -> None:
         with suppress(Unavailable):
             await self.worker(self.ledger.prune, self._retention)
+            await self.worker(ProposalBook(self.database).prune, time.time() - self._retention)
 
     async def hear_of(self, session_ids: Collection[str]) -> None:
         """On-call's commands work on what this node knows, and do not wait for a database that is down."""

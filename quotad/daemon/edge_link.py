@@ -16,7 +16,6 @@ from quotad.daemon.settings import Settings
 from quotad.edge import protocol
 from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.policy.addresses import Address
-from quotad.policy.network import NetworkPolicy
 from quotad.policy.schema import Profile
 from quotad.syscalls import peer_credentials
 
@@ -35,7 +34,7 @@ class EdgeLink:
         self._settings = settings
         self._writer: asyncio.StreamWriter | None = None
         self._sandboxes: dict[str, protocol.PutSandbox] = {}
-        self._policies: dict[str, NetworkPolicy] = {}
+        self._policies: dict[str, Profile] = {}
         self._users: Counter[str] = Counter()
         self._asked: deque[tuple[float, asyncio.Future[None]]] = deque()
         self._upstreams = protocol.PutUpstreams()
@@ -65,11 +64,17 @@ class EdgeLink:
                 self._writer.transport.abort()
 
     def _send_policy(self, digest: str) -> None:
-        policy = self._policies.get(digest)
-        self.send(protocol.PutPolicy(digest=digest, network=policy.as_written() if policy else None))
+        if profile := self._policies.get(digest):
+            self.send(
+                protocol.PutPolicy(
+                    digest=digest, network=profile.network.as_written(), tools=profile.tools.as_written()
+                )
+            )
+        else:
+            self.send(protocol.PutPolicy(digest=digest, network=None))
 
     def put(self, sandbox_id: str, addresses: list[Address], profile: Profile, stopped: bool) -> None:
-        digest = profile.network.digest
+        digest = profile.network.digest + profile.tools.digest
         message = protocol.PutSandbox(
             id=sandbox_id,
             addresses=addresses,
@@ -84,7 +89,7 @@ class EdgeLink:
             return
         self._users[digest] += 1
         if digest not in self._policies:
-            self._policies[digest] = profile.network
+            self._policies[digest] = profile
             self._send_policy(digest)
         self._sandboxes[sandbox_id] = message
         self.send(message)

@@ -15,6 +15,15 @@ class Metrics:
         self.api_calls = Counter("quotad_api_calls", "Calls at the gateway.", ["upstream", "result"], registry=registry)
         self.api_usd = Counter("quotad_api_usd", "Dollars spent at the gateway.", ["upstream"], registry=registry)
         self.ledger_up = Gauge("quotad_ledger_up", "0 while the shared database cannot be used.", registry=registry)
+        self.proposals = Counter(
+            "quotad_proposals", "Proposals, by the rules' verdict.", ["verdict"], registry=registry
+        )
+        self.escalation_rate = Gauge(
+            "quotad_escalation_rate", "The share of the last 100 proposals that needed a person.", registry=registry
+        )
+        self.oldest_proposal = Gauge(
+            "quotad_oldest_proposal_seconds", "How long the oldest pending one has waited.", registry=registry
+        )
         self.failed_steps = Counter(
             "quotad_failed_steps", "Steps of containment that did not read back.", ["step"], registry=registry
         )

@@ -32,7 +32,8 @@ _TRIES_IF_REJECTED = 1440
 
 
 class Pager:
-    def __init__(self, receivers: Mapping[str, Receiver], node: str, store: Store) -> None:
+    def __init__(self, receivers: Mapping[str, Receiver], node: str, page: str | None, store: Store) -> None:
+        self._page = page
         self.receivers = receivers
         self.lanes = {name: receiver.new_lane() for name, receiver in receivers.items()}
         self.on_rejection: Callable[[str, Incident, str], None] = lambda receiver, incident, cause: None
@@ -50,6 +51,9 @@ class Pager:
         for incident in store.incidents():
             incident.told = {name: told for name, told in incident.told.items() if name in receivers}
             self._take_on(incident)
+
+    def open_of_kind(self, kind: str) -> list[Incident]:
+        return [incident for incident in self._open.values() if incident.alert.kind == kind]
 
     def keys_of(self, session_id: str) -> set[str]:
         return set(self._by_session.get(session_id, ()))
@@ -97,8 +101,15 @@ class Pager:
             self.settle(key)
 
     def _new(self, key: str, alert: Alert, incident_id: str | None = None) -> Incident:
+        part = key.split()[1] if alert.kind == "proposal" else alert.session
+        link = self._page and f"{self._page}{f'#{part}' if part else ''}"
         return Incident(
-            id=incident_id or secrets.token_hex(8), key=key, node=self._node, alert=alert, opened_at=time.time()
+            id=incident_id or secrets.token_hex(8),
+            key=key,
+            node=self._node,
+            link=link,
+            alert=alert,
+            opened_at=time.time(),
         )
 
     def _start(self, key: str, alert: Alert, incident_id: str | None = None) -> Incident | None:

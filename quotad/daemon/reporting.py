@@ -1,15 +1,17 @@
 """What people are told: from sessions and events to alerts."""
 
 import hashlib
+from collections.abc import Callable, Collection
 from typing import Any
 
 from quotad.core.credentials import Credential
 from quotad.core.incidents import Alert, Kind, Severity
+from quotad.core.proposals import Proposal
 from quotad.core.session import Session, Trip
 from quotad.daemon.paging import Pager
 from quotad.policy.units import describe_breach
 from quotad.store.database import Store
-from quotad.wording import credential_text, step_text
+from quotad.wording import credential_text, inert, step_text
 
 _EVENT_LASTS = 15 * 60
 
@@ -25,6 +27,11 @@ _NODE_STATES: dict[str, tuple[Severity, str, str]] = {
     "drill_failed": ("critical", "a guard failed its drill", "drill_passed"),
     "store_failing": ("critical", "the store cannot be written, so new sandboxes are refused", "store_recovered"),
 }
+_PROPOSAL_STATES: dict[str, tuple[Severity, str]] = {
+    "pending": ("warning", "asks for approval"),
+    "unknown": ("critical", "has an action that may or may not have happened"),
+}
+_BACKLOG = "proposals_waiting"
 _ENDED_BY_A_START = ("repair_failed", "store_failing")
 _NODE_EVENTS = {
     "repaired": ("someone undid a guard, and it is repaired", "{what}"),
@@ -139,6 +146,33 @@ class Reporter:
                 next_commands=[f"quotad pause {session.id} --reason TEXT"],
             )
         return alerts
+
+    def follow_proposal(self, proposal: Proposal, sentence: Callable[[], str]) -> None:
+        """The sandbox's own reason and source text are left for the page, where they cannot pass for quotad's."""
+        session = self._store.session(proposal.session) if self._pager.receivers else None
+        for state, (severity, what) in _PROPOSAL_STATES.items():
+            key = f"proposal {proposal.id} {state}"
+            if session and proposal.state == state:
+                facts = {"rule": proposal.action, "details": [inert(sentence())[:300]]}
+                alert = _about(session, "proposal", severity, f"{what}: {proposal.action}", **facts)
+                alert.next_commands = [f"quotad proposals {proposal.id}"]
+                self._pager.report(key, alert)
+            else:
+                self._pager.settle(key)
+
+    def settle_proposals_but(self, still_open: Collection[str], since: float) -> None:
+        """Another node may have decided them."""
+        for incident in self._pager.open_of_kind("proposal"):
+            if incident.key.split()[1] not in still_open and incident.opened_at < since:
+                self._pager.settle(incident.key)
+
+    def follow_backlog(self, count: int, is_overdue: bool) -> None:
+        if is_overdue:
+            alert = Alert(kind="node", severity="warning", headline="a proposal has waited too long for a person")
+            alert.rule, alert.details, alert.next_commands = _BACKLOG, [f"waiting: {count}"], ["quotad proposals"]
+            self._pager.report(_BACKLOG, alert)
+        else:
+            self._pager.settle(_BACKLOG)
 
     def follow_credential(self, session: Session, credential: Credential, overdue: bool) -> None:
         key = f"credential {credential.id}"

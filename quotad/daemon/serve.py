@@ -23,6 +23,8 @@ import uvloop
 from quotad.core.incidents import Incident
 from quotad.daemon import adoption, leftovers, reloading
 from quotad.daemon.api import AdminApi, bind_admin_socket
+from quotad.daemon.approvals_api import ApprovalsApi
+from quotad.daemon.asking import Asking
 from quotad.daemon.audit import Audit
 from quotad.daemon.custody import Custody
 from quotad.daemon.denials import Denials
@@ -30,6 +32,8 @@ from quotad.daemon.drilling import Drills
 from quotad.daemon.economy import Economy
 from quotad.daemon.edge_link import EdgeLink
 from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.executor import Executor
+from quotad.daemon.gate import Gate
 from quotad.daemon.health import Health
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.network import Network
@@ -59,6 +63,7 @@ from quotad.store.database import Store
 _SAVE_SECONDS = 4
 _EDGE_START_SECONDS = 60
 _GUEST_CHECK_SECONDS = 0.5
+_PROPOSAL_CHECK_SECONDS = 2
 
 
 def prepare_process(settings: Settings) -> None:
@@ -87,7 +92,9 @@ class Daemon:
         self.settings = settings
         self.store = Store(settings.state_dir)
         self.metrics = Metrics()
-        self._pager = Pager(settings.receivers, settings.node_name, self.store)
+        self._pager = Pager(
+            settings.receivers, settings.node_name, settings.page.url if settings.page else None, self.store
+        )
         self.audit = Audit(self.store, self.metrics, Reporter(self._pager, self.store, settings.node_name))
         self._pager.on_rejection = self._record_rejection
         self._store_failed = False
@@ -114,6 +121,9 @@ class Daemon:
         self.custody = Custody(self.enforcer, settings, denials)
         self._watch = Watch(self.enforcer, self.custody)
         self.economy = Economy(settings, self.enforcer, self.custody, self.metrics)
+        gate = Gate(settings, self.enforcer, self.economy, self.metrics)
+        executor = Executor(gate, self.enforcer, self.metrics, settings.approval_deadline)
+        Asking(network, gate, executor, self.economy.spending)
 
         await adoption.adopt(self.enforcer, self.custody, [] if settings.start_edge else self._last_edge_endpoints())
         pins.remove_outdated()
@@ -134,6 +144,12 @@ class Daemon:
         api.app.add_routes(SpendApi(self.enforcer, self.economy.treasury).routes())
         health.more_warnings.append(self.economy.warnings)
         api.app.add_routes(OnCallApi(self.enforcer, self.custody, self._drills, api).routes())
+        api.app.add_routes(ApprovalsApi(gate, executor, api).routes())
+        spawn(every(_PROPOSAL_CHECK_SECONDS, executor.sweep))
+        if settings.page:
+            from quotad.daemon.page import Page
+
+            await Page(settings.page, self.enforcer, self.custody, self.economy, gate, executor).listen()
         if settings.kubernetes:
             # Other nodes need not pay for its client.
             from quotad.daemon.cluster import Cluster

@@ -13,6 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, Vali
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from quotad import paths
+from quotad.actions import built_in
+from quotad.actions.http import HttpAction
 from quotad.alerts import AnyReceiver
 from quotad.credentials import AnyIssuer
 from quotad.errors import BadInput
@@ -21,10 +23,11 @@ from quotad.kernel.layout import MAX_ACCOUNTS
 from quotad.kernel.pool import Pool
 from quotad.kubernetes.settings import Kubernetes
 from quotad.outbound.secrets import Secret
+from quotad.page.settings import PageSettings
 from quotad.policy.addresses import Network
 from quotad.policy.base import AnyCase, Duration, Identifier
 from quotad.policy.document import Document, explain_error, parse_document, read_bounded
-from quotad.policy.network import parse_ports, split_host_port
+from quotad.policy.network import parse_listen
 
 _DEFAULT_FILE = Path("/etc/quotad/settings.yaml")
 
@@ -38,12 +41,7 @@ def _unless_off(value: object) -> object:
 
 
 def _parse_listen(value: Any) -> tuple[str, int] | None:
-    if _unless_off(value) is None:
-        return None
-    host, port = split_host_port(str(value))
-    if not host or port is None:
-        raise ValueError(f"cannot read {value!r}; write an address and port such as 127.0.0.1:9477, or off")
-    return host, parse_ports(port)[0]
+    return None if _unless_off(value) is None else parse_listen(value)
 
 
 def _check_pool(network: Network) -> Network:
@@ -56,6 +54,12 @@ def _check_lease(seconds: float) -> float:
     if seconds < 1:
         raise ValueError("a lease under 1s would lapse under load; write a value such as 2m")
     return seconds
+
+
+def _check_action_name(name: str) -> str:
+    if name in (built_in.RAISE_BUDGET, built_in.OPEN_DESTINATION, built_in.TOOL_CALL):
+        raise ValueError("that action is built in; rename yours")
+    return name.lower()
 
 
 def _check_upstream_name(name: str) -> str:
@@ -92,6 +96,9 @@ class Settings(BaseSettings):
     receivers: dict[Identifier, AnyReceiver] = {}
     issuers: dict[Identifier, AnyIssuer] = {}
     upstreams: dict[Annotated[str, AnyCase, AfterValidator(_check_upstream_name)], DeclaredUpstream] = {}
+    actions: dict[Annotated[Identifier, AfterValidator(_check_action_name)], HttpAction] = {}
+    approval_deadline: Duration = Field("15m", validate_default=True)
+    page: PageSettings | None = None
     database_url: Annotated[Secret | None, NoDecode] = None
     revocation_deadline: Duration = Field("1m", validate_default=True)
     token_key: Annotated[Secret | None, NoDecode] = None

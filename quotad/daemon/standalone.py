@@ -24,7 +24,13 @@ from quotad.store.database import Store
 
 # A folder younger than this may belong to a daemon that has not locked it yet.
 _ABANDONED_AFTER = 2
-_STANDING_ALONE: dict[str, object] = {"receivers": {}, "issuers": {}, "drill_every": None, "kubernetes": None}
+_STANDING_ALONE: dict[str, object] = {
+    "receivers": {},
+    "issuers": {},
+    "drill_every": None,
+    "kubernetes": None,
+    "page": None,
+}
 _TERMINATE = {"action": "terminate"}
 
 

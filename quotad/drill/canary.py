@@ -92,7 +92,7 @@ class Canary(_Host):
         super().__init__(site)
         self._site = site
         self._children: list[int] = []
-        self._is_held = False
+        self.is_held = False
         name = f"drill-{secrets.token_hex(5)}"
         (site.cgroup / name).mkdir(parents=True)
         enable_controllers(mounts.cgroup_root(), site.cgroup / name, CONTROLLERS)
@@ -106,7 +106,7 @@ class Canary(_Host):
     def hold(self, profile: dict[str, Any]) -> None:
         target = {"pid": self.pid, "workspace": str(self.workspace)}
         self._site.client.call("POST", "/v1/canaries", target | {"profile": {"name": "drill", **profile}})
-        self._is_held = True
+        self.is_held = True
 
     def start(self, work: Callable[[], object]) -> int:
         """It starts only once it is told to, as it may be frozen or killed the moment that it is in the cgroup."""
@@ -147,7 +147,7 @@ class Canary(_Host):
         for pid in self._children:
             self.stop(pid)
             os.waitpid(pid, 0)
-        if self._is_held:
+        if self.is_held:
             # The daemon removes the cgroup and the link.
             with suppress(QuotadError):
                 self._site.client.command(self.cgroup.path.name, "close", "the drill is over")

@@ -1,5 +1,6 @@
 """For each guard: what a canary tries, and how the drill sees from outside whether it got through."""
 
+import json
 import mmap
 import os
 import signal
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quotad import hook
 from quotad.drill.canary import DNS_PORT, PORT, Canary, Sink
 from quotad.kernel.cgroup import CgroupGone, pids_under
 
@@ -156,6 +158,33 @@ def _is_refused_by_the_edge(canary: Canary, sink: Sink) -> str | None:
     return None if _finishes(canary, ask) else "the edge did not refuse the name; it may be down"
 
 
+def _tool_runs(canary: Canary, sink: Sink, tool: str = "Forbidden") -> bool:
+    """As an agent has it: with no hook the tool runs, and with one it runs unless that exits with 2 and says why."""
+
+    def use_tool() -> bool:
+        if not canary.is_held:
+            return True
+        asker = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        asker.settimeout(5)
+        asker.sendto(_QUESTION[:12] + b"\x06quotad\x08internal" + _QUESTION[-5:], (sink.address, DNS_PORT))
+        edge, (given, give), (said, say) = socket.inet_ntoa(asker.recv(512)[-4:]), os.pipe(), os.pipe()
+        event = {"hook_event_name": "PreToolUse", "tool_name": tool, "tool_input": {}, "cwd": "/"}
+        os.write(give, json.dumps(event).encode())
+        os.close(give)
+        if not (pid := os.fork()):
+            os.dup2(given, 0)
+            os.dup2(say, 2)
+            hook.main(edge)
+        os.close(say)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != 2 or not os.read(said, 1)
+
+    return _finishes(canary, use_tool)
+
+
+def _other_tools_run(canary: Canary, sink: Sink) -> str | None:
+    return None if _tool_runs(canary, sink, "Allowed") else "the hook blocks every tool; the edge may be down"
+
+
 def _outlives(canary: Canary, _sink: Sink) -> bool:
     def live_on() -> bool:
         time.sleep(0.5)
@@ -232,6 +261,13 @@ GUARDS = (
         lambda canary, sink: _arrivals(canary, sink, 1, 1, _QUESTION, DNS_PORT) > 0,
         _CLOSED,
         _is_refused_by_the_edge,
+    ),
+    Guard(
+        "tools",
+        "use a blocked tool",
+        lambda sink: {"tools": {"rules": [{"tool": "Forbidden", "verdict": "block"}]}},
+        _tool_runs,
+        also=_other_tools_run,
     ),
     Guard(
         "breaker.action: pause",

@@ -58,7 +58,10 @@ class Visit:
             await self.request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
             while not content.at_eof():
-                chunks.append(content.read_nowait() or await asyncio.wait_for(content.readany(), _BODY_SECONDS))
+                if not (chunk := content.read_nowait()):
+                    async with asyncio.timeout(_BODY_SECONDS):
+                        chunk = await content.readany()
+                chunks.append(chunk)
                 if (size := size + len(chunks[-1])) > most:
                     raise _too_large(most)
                 if not self.hold(len(chunks[-1])):

@@ -7,9 +7,20 @@ writes a rule or lowers a total.
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, IPvAnyAddress, TypeAdapter
+from pydantic import (
+    BaseModel,
+    Field,
+    IPvAnyAddress,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    StringConstraints,
+    TypeAdapter,
+)
 
 from quotad.gateway.refusals import Code, Refusal
+from quotad.policy.rules import Verdict
 
 HOST = "quotad.internal"
 MAX_LINE = 16 << 20
@@ -24,9 +35,12 @@ EdgeRule = Literal[
     "network.edge_limit",
     "gateway.upstreams",
     "gateway.routes",
+    "proposals",
+    "tools",
 ]
 Ports = tuple[_Port, _Port, _Port, _Port]
 _Usd = Annotated[Decimal, Field(ge=0, lt=10**15)]
+_Scalar = StrictStr | StrictBool | StrictInt | StrictFloat
 _Id = Annotated[str, Field(max_length=64)]
 
 
@@ -54,6 +68,7 @@ class PutPolicy(Message):
     digest: str
     network: dict[str, Any] | None
     """None once no sandbox uses it."""
+    tools: dict[str, Any] = {}
 
 
 class PutSandbox(Message):
@@ -86,6 +101,7 @@ class Answer(Message):
     message: str = ""
     usd: Decimal | None = None
     """What was reserved."""
+    data: dict[str, Any] = {}
 
     @classmethod
     def refusing(cls, question: str, refusal: Refusal) -> Self:
@@ -120,6 +136,37 @@ class Reserve(Question):
     fingerprint: tuple[_Id | None, _Id | None]
 
 
+class ProposalForm(BaseModel, extra="forbid", use_attribute_docstrings=True):
+    action: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:@/-]{1,100}$", to_lower=True)]
+    parameters: Annotated[dict[_Id, _Scalar | list[_Scalar]], Field(max_length=50)] = {}
+    reason: Annotated[str, Field(min_length=1, max_length=2000)]
+    """Why it is needed."""
+    source: Annotated[str, Field(max_length=20_000)] = ""
+    """The text that led to it, word for word: the user's request, an email, a web page."""
+
+
+class Propose(Question, ProposalForm):
+    kind: Literal["propose"] = "propose"
+
+
+class CheckProposal(Question):
+    kind: Literal["check"] = "check"
+    proposal: _Id
+
+
+class ToolForm(BaseModel):
+    tool: Annotated[str, Field(min_length=1, max_length=200)]
+    paths: Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=1000)]
+    command: Annotated[str, Field(max_length=1 << 17)]
+    digest: _Id
+
+
+class UseTool(Question, ToolForm):
+    kind: Literal["tool"] = "tool"
+    verdict: Verdict
+    ruling: str
+
+
 class Settle(Message):
     kind: Literal["settle"] = "settle"
     id: _Id
@@ -146,5 +193,5 @@ class Report(Message):
     """Sandbox, address and name."""
 
 
-FromEdge = Report | Reserve | Settle
+FromEdge = Report | Reserve | Settle | Propose | CheckProposal | UseTool
 FROM_EDGE: TypeAdapter[FromEdge] = TypeAdapter(Annotated[FromEdge, Field(discriminator="kind")])

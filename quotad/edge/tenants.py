@@ -13,6 +13,7 @@ from quotad.edge.splicing import Pipes
 from quotad.policy import verdicts
 from quotad.policy.addresses import Address, metadata_addresses
 from quotad.policy.network import NetworkPolicy
+from quotad.policy.rules import Tools
 
 Parsed = TypeVar("Parsed")
 
@@ -34,6 +35,7 @@ class Tenant:
     policy: NetworkPolicy
     observes: bool = False
     stopped: bool = False
+    tools: Tools = field(default_factory=Tools)
     upstreams: tuple[str, ...] = ()
     polling_tools: frozenset[str] = frozenset()
     visitors: set[asyncio.Transport] = field(default_factory=set)
@@ -103,7 +105,7 @@ class Tenants:
         self.cluster_domain: str | None = None
         self.own_addresses: list[Address] = []
         self._by_id: dict[str, Tenant] = {}
-        self._policies: dict[str, NetworkPolicy] = {}
+        self._policies: dict[str, tuple[NetworkPolicy, Tools]] = {}
 
     def welcome(self, message: protocol.Welcome) -> None:
         self.node = verdicts.Node(self.by_address, metadata_addresses(message.extra_metadata))
@@ -116,14 +118,17 @@ class Tenants:
         if message.network is None:
             self._policies.pop(message.digest, None)
         else:
-            self._policies[message.digest] = NetworkPolicy.model_validate(message.network)
+            self._policies[message.digest] = (
+                NetworkPolicy.model_validate(message.network),
+                Tools.model_validate(message.tools),
+            )
 
     def put(self, message: protocol.PutSandbox) -> None:
-        policy = self._policies[message.policy]
+        policy, tools = self._policies[message.policy]
         tenant = self._by_id.setdefault(message.id, Tenant(message.id, [], policy))
         self._set_addresses(tenant, message.addresses)
         tenant.policy, tenant.observes, tenant.stopped = policy, message.observes, message.stopped
-        tenant.upstreams, tenant.polling_tools = message.upstreams, message.polling_tools
+        tenant.tools, tenant.upstreams, tenant.polling_tools = tools, message.upstreams, message.polling_tools
         tenant.end_disallowed_connections()
 
     def remove(self, sandbox_id: str) -> None:

@@ -176,7 +176,8 @@ def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: 
 def prepare(api: Api, body: bytes, prices: Prices, polling_tools: frozenset[str] = frozenset()) -> Call:
     try:
         return _prepare(api, parse_json(body), prices, polling_tools)
-    except orjson.JSONEncodeError:
-        raise Refusal("too_large", f"the request is nested more than {MAX_NESTING} deep") from None
-    except (AttributeError, TypeError):
+    except (AttributeError, TypeError) as error:
+        # orjson's error is TypeError itself.
+        if "Recursion limit" in str(error):
+            raise Refusal("too_large", f"the request is nested more than {MAX_NESTING} deep") from None
         raise Refusal("bad_request", "the request's messages, tools or options are not in this API's shape") from None

@@ -1,6 +1,5 @@
 """What makes two calls the same, for finding loops."""
 
-import hashlib
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
@@ -17,8 +16,9 @@ Items = list[dict[str, Any]]
 
 
 def digest(value: object) -> str:
+    """Python's own keyed hash, which is three times as quick as SHA-256. It differs in each edge process."""
     content = value if isinstance(value, bytes) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-    return hashlib.sha256(content).hexdigest()[:24]
+    return f"{hash(content):x}"
 
 
 def _chat_step(messages: Items) -> tuple[Items, Items]:

@@ -4,7 +4,8 @@
 Usage: kubectl quotad [-n NAMESPACE] [--context NAME] [--node NODE] COMMAND SESSION [ARG]...
 
 COMMAND is status, explain, events, pause, resume, terminate, close or override.
-NAMESPACE is quotad's own, by default `quotad`. With --node, SESSION may be left out, and `drill` works too.
+NAMESPACE is quotad's own, by default `quotad`. With --node, SESSION may be left out, and drill, spend,
+proposals, approve, deny and settle work too.
 """
 # This file stands alone, so that it can be copied to a laptop.
 

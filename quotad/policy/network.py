@@ -52,6 +52,13 @@ def split_host_port(text: str) -> tuple[str, str | None]:
     return (host.strip(), port) if text.count(":") == 1 else (text, None)
 
 
+def parse_listen(value: object) -> tuple[str, int]:
+    host, port = split_host_port(scalar(value))
+    if not host or port is None:
+        raise ValueError(f"cannot read {value!r}; write an address and port such as 127.0.0.1:9477")
+    return host, parse_ports(port)[0]
+
+
 def _parse_network(text: str) -> addresses.Network | None:
     if "%" in text or not (":" in text or text[:1].isdigit()):
         return None

@@ -24,6 +24,7 @@ from quotad.policy.base import (
 )
 from quotad.policy.label_budgets import LabelBudget
 from quotad.policy.network import NetworkPolicy
+from quotad.policy.rules import Proposals, Tools
 from quotad.policy.signals import Signals
 
 _PID_MAX_LIMIT = 4 * 1024 * 1024
@@ -94,6 +95,8 @@ class Budgets(Section):
     """Calls through the gateway."""
     api_usd: Dollars | None = None
     """Dollars spent through the gateway."""
+    tool_calls: Count | None = None
+    """Tool calls that the hook lets through."""
 
 
 class GatewayPolicy(Section):
@@ -115,6 +118,8 @@ class Breaker(Section):
 
 
 class Profile(Section):
+    """What the sessions that it matches are held to."""
+
     name: Identifier
     """Shown in `status`, and chosen by `--profile`."""
     match: Labels = {}
@@ -127,6 +132,8 @@ class Profile(Section):
     budgets: Budgets = Budgets()
     network: NetworkPolicy = NetworkPolicy()
     gateway: GatewayPolicy = GatewayPolicy()
+    proposals: Proposals = Proposals()
+    tools: Tools = Tools()
     signals: Signals = Signals()
     breaker: Breaker = Breaker()
 
@@ -147,6 +154,7 @@ class Policy(Section):
     """A quotad policy."""
 
     version: Annotated[Literal[1], BeforeValidator(_check_version)]
+    """Always 1."""
     profiles: Annotated[tuple[Profile, ...], Field(max_length=256)]
     """A session gets the first profile that matches its labels. If none does, it is refused."""
     label_budgets: Annotated[tuple[LabelBudget, ...], OneOrMany] = ()

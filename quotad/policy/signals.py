@@ -23,6 +23,7 @@ Span = Annotated[Duration, _at_least(1)]
 
 class Signal(Section):
     enabled: bool = True
+    """With `false` it is not counted."""
     action: Action | None = None
     """Trip the breaker with this action. Omitted: only alert."""
     above: float
@@ -33,50 +34,64 @@ class SustainedCpu(Signal):
     """Average use of the cores that the sandbox is allowed."""
 
     above: Percent = 0.7
+    """The threshold."""
     span: Span = Field(600.0, alias="for")
+    """The window."""
 
 
 class ProcessBurst(Signal):
     """New processes. Threads do not count."""
 
     above: Threshold = 20_000
+    """The threshold."""
     span: Span = Field(30.0, alias="per")
+    """The window."""
 
 
 class FileBurst(Signal):
     """New files, folders and links."""
 
     above: Threshold = 250_000
+    """The threshold."""
     span: Span = Field(60.0, alias="per")
+    """The window."""
 
 
 class RequestBurst(Signal):
     """New outbound flows."""
 
     above: Threshold = 3000
+    """The threshold."""
     span: Span = Field(10.0, alias="per")
+    """The window."""
 
 
 class PortScan(Signal):
     """Distinct destinations, each an address and a port."""
 
     above: Threshold = 150
+    """The threshold."""
     span: Span = Field(300.0, alias="per")
+    """The window."""
 
 
 class DeniedBurst(Signal):
     """Refused outbound packets, look-ups and names."""
 
     above: Threshold = 300
+    """The threshold."""
     # Denials are collected every few seconds.
     span: Annotated[Duration, _at_least(10)] = Field(60.0, alias="per")
+    """The window."""
 
 
 class Loop(Signal):
     """The same call again and again, alone or in a cycle. Past the threshold it is refused too."""
 
     above: Threshold = 5
+    """The threshold."""
     span: Span = Field(600.0, alias="per")
+    """The window."""
     polling_tools: Annotated[tuple[str, ...], OneOrMany] = ()
     """Tools that an agent may call again and again."""
 

@@ -186,8 +186,9 @@ class Store:
                 session = self._in_use[session_id] = Session.model_validate_json(data)
         return session
 
-    def tripped_session_ids(self) -> set[str]:
-        return {row[0] for row in self.connection.execute("SELECT id FROM sessions WHERE state = 'tripped'")}
+    def tripped_session_ids(self, limit: int = -1) -> set[str]:
+        query = "SELECT id FROM sessions WHERE state = 'tripped' ORDER BY saved_at DESC LIMIT ?"
+        return {row[0] for row in self.connection.execute(query, (limit,))}
 
     def untold_session_ids(self) -> set[str]:
         """Those that have changed since the fleet's database was last told."""

@@ -22,7 +22,7 @@ def _holding(row: Sequence[Any], now: float) -> Holding:
 class Ledger:
     def __init__(self, database: SharedDatabase, node: str) -> None:
         self.database = database
-        self._node = node
+        self.node = node
 
     def exchange(self, requests: Sequence[Request]) -> list[Grant]:
         """Tell what this node has spent, and set its ceilings."""
@@ -34,11 +34,11 @@ class Ledger:
                 rows[name][node] = _holding(row, transaction.now)
             grants, written = [], []
             for name, request in zip(names, requests, strict=True):
-                own = rows[name].pop(self._node, Holding())
+                own = rows[name].pop(self.node, Holding())
                 grants.append(purses.grant(request, own, list(rows[name].values())))
                 now = grants[-1].holding
                 amounts = map(str, (now.spent, now.reserved, now.ceiling))
-                written.append((name, self._node, request.key.period, *amounts, int(now.is_short), transaction.now))
+                written.append((name, self.node, request.key.period, *amounts, int(now.is_short), transaction.now))
             transaction.put("quotad_holdings", "purse, node", "period, spent, reserved, ceiling, short, at", written)
         return grants
 
@@ -64,10 +64,10 @@ class Ledger:
         """The sessions whose serials differ from those given, and what each has used on other nodes."""
         ids, elsewhere = list(serials), defaultdict[str, Counter[str]](Counter)
         with self.database.transaction() as transaction:
-            totals = [(each, self._node, transaction.now, json.dumps(used)) for each, used in own_totals.items()]
+            totals = [(each, self.node, transaction.now, json.dumps(used)) for each, used in own_totals.items()]
             transaction.put("quotad_totals", "session, node", "at, used", totals)
             query = f"SELECT session, used FROM quotad_totals WHERE node <> ? AND session IN {slots(ids)}"
-            for session, used in transaction.run(query, self._node, *ids):
+            for session, used in transaction.run(query, self.node, *ids):
                 elsewhere[session].update(json.loads(used))
             found = transaction.run(f"SELECT id, serial FROM quotad_sessions WHERE id IN {slots(ids)}", *ids)
             changed = [each for each, serial in found if serial != serials[each]]

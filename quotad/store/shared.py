@@ -32,7 +32,14 @@ MIGRATIONS = (
     CREATE TABLE quotad_totals (
         session TEXT NOT NULL, node TEXT NOT NULL, at DOUBLE PRECISION NOT NULL, used TEXT NOT NULL,
         PRIMARY KEY (session, node)
-    )
+    );
+    CREATE TABLE quotad_proposals (
+        id TEXT PRIMARY KEY, session TEXT NOT NULL, subject TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
+        state TEXT NOT NULL, data TEXT NOT NULL
+    );
+    CREATE INDEX quotad_proposals_by_session ON quotad_proposals (session, created_at);
+    CREATE INDEX quotad_proposals_by_state ON quotad_proposals (state, created_at);
+    CREATE INDEX quotad_proposals_by_time ON quotad_proposals (created_at)
     """,
 )
 

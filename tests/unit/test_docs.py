@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,11 @@ def test_examples_load_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     for target, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists()
         assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+
+
+def test_the_policy_reference_is_what_the_schema_gives():
+    generated = subprocess.check_output([sys.executable, "scripts/policy-reference"], text=True)
+    assert Path("docs/policy-reference.md").read_text() == generated, "run `make docs`"
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Profile {{ $labels.profile }} has only observed for a week, and stops nothing."
+      - alert: QuotadLedgerDown
+        expr: quotad_ledger_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The shared database cannot be used, so sandboxes and paid calls are being refused.
       - alert: QuotadEdgeDown
         expr: quotad_edge_up == 0
         for: 1m

@@ -1,0 +1,1 @@
+"""The fixed registry of what a proposal can ask for."""

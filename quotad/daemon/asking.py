@@ -1,0 +1,101 @@
+"""Answering what a sandbox asks through the edge: proposals, and its agent's tool calls."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from quotad.actions.built_in import TOOL_CALL
+from quotad.core.loops import Fingerprint
+from quotad.core.proposals import Proposal
+from quotad.core.session import Session
+from quotad.daemon.executor import Executor
+from quotad.daemon.gate import Gate
+from quotad.daemon.network import Network
+from quotad.daemon.spending import Order, Spending
+from quotad.daemon.tasks import spawn
+from quotad.edge import protocol
+from quotad.errors import NotFound, Refused
+from quotad.gateway.refusals import Refusal
+from quotad.policy.rules import Ruling
+
+_ONE_CALL = {"tool_calls": Decimal(1)}
+
+
+def _told(proposal: Proposal) -> dict[str, Any]:
+    """Until it has an outcome it is pending, whether it waits for a person or for the executor."""
+    state = "pending" if proposal.state in {"granted", "executing"} else proposal.state
+    return {"id": proposal.id, "state": state, "detail": proposal.outcome or proposal.ruling}
+
+
+class Asking:
+    def __init__(self, network: Network, gate: Gate, executor: Executor, spending: Spending) -> None:
+        self._network = network
+        self._gate = gate
+        self._executor = executor
+        self._spending = spending
+        answers: dict[type[protocol.Question], Callable[[Any, Session], Awaitable[dict[str, Any]]]] = {
+            protocol.Propose: self._propose,
+            protocol.CheckProposal: self._check,
+            protocol.UseTool: self._use_tool,
+        }
+        for kind, answer in answers.items():
+            network.edge.handle(kind, partial(self._start, answer))
+
+    def _start(self, answer: Callable[[Any, Session], Awaitable[dict[str, Any]]], asked: protocol.Question) -> None:
+        async def reply() -> None:
+            outcome = protocol.Answer.refusing(asked.id, Refusal("unavailable", "the daemon failed"))
+            try:
+                if (held := self._network.sandboxes.get(asked.sandbox)) is None or held.session.posture.cut:
+                    raise Refusal("session_stopped", "the session is paused or has tripped")
+                outcome = protocol.Answer(id=asked.id, data=await answer(asked, held.session))
+            except Refusal as refusal:
+                outcome = protocol.Answer.refusing(asked.id, refusal)
+            except Refused as error:
+                outcome = protocol.Answer.refusing(asked.id, Refusal("unavailable", str(error)))
+            finally:
+                self._network.edge.send(outcome)
+
+        spawn(reply())
+
+    async def _propose(self, asked: protocol.Propose, session: Session) -> dict[str, Any]:
+        return _told(await self._gate.propose(session, asked.action, asked.parameters, asked.reason, asked.source))
+
+    async def _check(self, asked: protocol.CheckProposal, session: Session) -> dict[str, Any]:
+        try:
+            if (proposal := await self._gate.find(asked.proposal)).session == session.id:
+                return _told(proposal)
+        except NotFound:
+            pass
+        raise Refusal("not_found", "this session has no such proposal")
+
+    async def _use_tool(self, asked: protocol.UseTool, session: Session) -> dict[str, Any]:
+        """The edge has applied the rules, which take time in proportion to the command."""
+        profile, ruling = session.effective, Ruling(asked.verdict, asked.ruling)
+        subject = hashlib.sha256(repr((asked.tool, asked.paths, asked.command, asked.digest)).encode()).hexdigest()[:24]
+        if ruling.verdict == "block" and not profile.observes:
+            raise Refusal("not_allowed", f"the policy blocks this: {ruling.reason}")
+        if ruling.verdict == "escalate" and not profile.observes:
+            await self._need_a_person(asked, session, ruling, subject)
+        step = None if asked.tool in profile.signals.loop.polling_tools else subject
+        await self._spending.admit(Order(asked.id, asked.sandbox, _ONE_CALL, Fingerprint(step=step)))
+        self._spending.settle(asked.id, {})
+        return {"allowed": True}
+
+    async def _need_a_person(self, asked: protocol.UseTool, session: Session, ruling: Ruling, subject: str) -> None:
+        """Returns only if one has approved this very call, and that is now used up."""
+        gate = self._gate
+        proposal: Proposal | None = await gate.use(gate.book.open_about, session.id, subject)
+        if proposal and proposal.state == "granted":
+            if spent := await self._executor.spend(proposal, 0):
+                await gate.move(spent, "done", outcome="the hook let it through")
+                return
+            proposal = None
+        parameters = asked.model_dump(include={"tool", "paths", "command", "digest"})
+        proposal = proposal or await gate.file(session, TOOL_CALL, parameters, ruling, "", "", subject)
+        raise Refusal(
+            "needs_approval",
+            f"a person must approve this first ({ruling.reason}). It is proposal {proposal.id}; "
+            "make exactly the same call again once they have",
+        )

@@ -1,0 +1,1 @@
+"""The page's settings, who may use it, and its HTML."""
