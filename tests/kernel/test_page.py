@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -37,6 +38,7 @@ def site(world):
                 "builds": {"budgets": {"cpu_time": "200ms", "network_sent": "1Gi", "api_usd": 5}},
             }
             node.profiles["watched"] = {"mode": "observe"}
+            node.policy = Path("/run/policy.yaml")
             node.write_policy()
             node.start()
         yield nodes, billing, port

@@ -32,8 +32,8 @@ def test_examples_load_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert load_settings().model_fields_set
     assert all(json.loads(example) for example in examples(page, "json"))
     for target, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+        assert (linked := page.parent / target if target else page).exists()
+        assert not heading or f"#-{heading}\n" in linked.read_text().lower().replace(" ", "-")
 
 
 def test_the_policy_reference_is_what_the_schema_gives():

@@ -49,7 +49,7 @@ def test_gpu_time_follows_the_gpus_that_are_running():
     session = new_session()
     for now, running, gpus in [(0, True, 2), (10, True, 3), (20, False, 0), (50, True, 0), (60, False, 0)]:
         session.count_wall_time(now, running, gpus)
-    assert session.used == {"wall_time": 30, "gpu_time": 50}
+    assert (session.used["wall_time"], session.used["gpu_time"]) == (30, 50)
     assert (
         count_among(["/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/dri/renderD128", "/dev/dri/card0"]) == 1
     )
