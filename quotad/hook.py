@@ -14,6 +14,7 @@ SECONDS = 10
 """Well within the `timeout` that --print-config gives."""
 _MOST_READ = 32 << 20
 _LONGEST_COMMAND = 1 << 17
+_MOST_SHOWN, _LONGEST_SHOWN = 20, 400
 _PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "file_paths", "paths")
 _PATCH_MARKS = ("*** Add File: ", "*** Update File: ", "*** Delete File: ", "*** Move to: ")
 
@@ -31,6 +32,11 @@ def _watch() -> None:
     _block(f"no decision in {SECONDS} s, so the tool is blocked")
 
 
+def _start_of(value: object) -> str:
+    text = str(value).encode(errors="replace").decode()
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]} (of {len(text)} characters)"
+
+
 def describe(payload: bytes) -> dict[str, object]:
     event = json.loads(payload)
     tool, given, folder = event["tool_name"], event["tool_input"], event["cwd"]
@@ -40,6 +46,7 @@ def describe(payload: bytes) -> dict[str, object]:
     command = " ".join(command) if isinstance(command, list) else command
     named = [given[key] for key in _PATH_KEYS if given.get(key)]
     paths = [path for each in named for path in (each if isinstance(each, list) else [each])]
+    paths = [path for path in paths if isinstance(path, str)]
     if tool == "apply_patch":
         lines, command = (line.strip() for line in command.splitlines()), ""
         paths += [line.partition(": ")[2] for line in lines if line.startswith(_PATCH_MARKS)]
@@ -48,9 +55,14 @@ def describe(payload: bytes) -> dict[str, object]:
     # Both where a path says that it leads and where it does.
     whole = [os.path.join(folder, os.path.expanduser(path)) for path in paths]  # noqa: PTH111, PTH118
     resolved = {form(path) for path in whole for form in (os.path.normpath, os.path.realpath)}
-    asked = json.dumps({key: value for key, value in given.items() if key != "description"}, sort_keys=True).encode()
+    # An agent words a command's description anew each time.
+    given = {key: value for key, value in sorted(given.items()) if (tool, key) != ("Bash", "description")}
+    asked = json.dumps(given, sort_keys=True).encode()
     digest = f"{len(asked):x}-{zlib.crc32(asked):x}-{zlib.adler32(asked):x}"
-    return {"tool": tool, "paths": sorted(resolved), "command": command, "digest": digest}
+    rest = [(key, value) for key, value in given.items() if value != command and value not in paths]
+    shown = {key[:100]: _start_of(value) for key, value in rest[:_MOST_SHOWN]}
+    shown |= {"(more)": f"{len(rest) - _MOST_SHOWN} parameters"} if rest[_MOST_SHOWN:] else {}
+    return {"tool": tool, "paths": sorted(resolved), "command": command, "digest": digest, "shown": shown}
 
 
 def _ask(host: str, call: dict[str, object]) -> str | None:

@@ -8,7 +8,7 @@ image:
 
 # Whose pods are held. Each must exist. An entry is a name, or:
 #   {name: agents, labels: {tier: free}, pod_labels: [user], profiles: [small, large],
-#    credentials: {vault: ["database/creds/agents/*"]}, pause_may_kill: false}
+#    credentials: {vault: ["database/creds/agents/*"]}, pause_may_kill: false, warm_pools: false}
 namespaces: []
 
 # Give your own with --set-file policy=policy.yaml. This one opens no network.

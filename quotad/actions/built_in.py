@@ -81,7 +81,7 @@ class ToolCall:
 
     def describe(self, parameters: Parameters) -> Description:
         risky = as_text({name: parameters[name] for name in ("command", "paths") if parameters[name]})
-        data = {"whatever": "the tool sends, within the session's network policy"}
+        data = parameters["shown"] or {"whatever": "the tool sends, within the session's network policy"}
         return Description(
             f"Let the agent use its {parameters['tool']} tool once.", "its sandbox", risky, data, "unknown"
         )

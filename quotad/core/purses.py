@@ -5,6 +5,7 @@ all nodes never add up to more than the budget. So a ceiling is lowered here bef
 here only once the ledger has it: a node that dies, or whose answer is lost, errs on the safe side.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -42,6 +43,8 @@ class Request:
     holding: Holding
     needs: tuple[Decimal, ...]
     wants_share: bool
+    remembers: float = math.inf
+    """For how many seconds back the node is sure of what it spent."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,9 @@ class Grant:
 def grant(request: Request, recorded: Holding, others: Sequence[Holding]) -> Grant:
     """Call with the budget's rows locked."""
     asked, live = request.holding, [each for each in others if each.age < SHARE_LASTS]
-    # A power cut can make a node forget the last of what it told the ledger.
-    spent = max(asked.spent, recorded.spent)
+    # A power cut makes a node forget its last calls. One that stops properly has given its share back.
+    forgotten = recorded.ceiling - asked.reserved if recorded.age > request.remembers else ZERO
+    spent = max(asked.spent, recorded.spent, forgotten)
     committed, others_are_short = spent + asked.reserved, any(each.is_short for each in live)
     usable, is_short = ZERO, False
     if request.limit is not None:
@@ -104,8 +108,11 @@ class Purse:
 
     def may_soon_fit(self, amount: Decimal) -> bool:
         """Once other nodes have given their shares back."""
-        in_flight = self.reserved + (self.last.reserved_elsewhere if self.last else ZERO)
-        return self.could_ever_fit(in_flight + amount)
+        return self.could_ever_fit(self.in_flight + amount)
+
+    @property
+    def in_flight(self) -> Decimal:
+        return self.reserved + (self.last.reserved_elsewhere if self.last else ZERO)
 
     @property
     def total(self) -> Decimal:
@@ -126,12 +133,13 @@ class Purse:
     def is_idle(self, now: float) -> bool:
         return now - self.used_at >= SHARE_LASTS and not self.needs
 
-    def request(self, now: float) -> Request:
+    def request(self, now: float, uptime: float = math.inf) -> Request:
         is_contested = self.last and (self.last.others_are_short or self.last.holding.is_short)
         if self.is_idle(now) or is_contested:
             self.ceiling = min(self.ceiling, self.spent + self.reserved)
         holding = Holding(self.spent, self.reserved, self.ceiling)
-        return Request(self.key, self.limit, holding, tuple(self.needs), not self.is_idle(now))
+        remembers = math.inf if self.last else uptime
+        return Request(self.key, self.limit, holding, tuple(self.needs), not self.is_idle(now), remembers)
 
     def take(self, request: Request, granted: Grant) -> None:
         self.spent += granted.holding.spent - request.holding.spent

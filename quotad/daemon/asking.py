@@ -73,10 +73,13 @@ class Asking:
     async def _use_tool(self, asked: protocol.UseTool, session: Session) -> dict[str, Any]:
         """The edge has applied the rules, which take time in proportion to the command."""
         profile, ruling = session.effective, Ruling(asked.verdict, asked.ruling)
-        subject = hashlib.sha256(repr((asked.tool, asked.paths, asked.command, asked.digest)).encode()).hexdigest()[:24]
+        call = asked.model_dump_json(include=set(protocol.ToolForm.model_fields)).encode()
+        subject = hashlib.sha256(call).hexdigest()[:24]
         if ruling.verdict == "block" and not profile.observes:
             raise Refusal("not_allowed", f"the policy blocks this: {ruling.reason}")
         if ruling.verdict == "escalate" and not profile.observes:
+            if len(call) > protocol.MAX_PROPOSAL:
+                raise Refusal("too_large", "this needs a person, and is too long to show one; make it smaller")
             await self._need_a_person(asked, session, ruling, subject)
         step = None if asked.tool in profile.signals.loop.polling_tools else subject
         await self._spending.admit(Order(asked.id, asked.sandbox, _ONE_CALL, Fingerprint(step=step)))
@@ -92,7 +95,7 @@ class Asking:
                 await gate.move(spent, "done", outcome="the hook let it through")
                 return
             proposal = None
-        parameters = asked.model_dump(include={"tool", "paths", "command", "digest"})
+        parameters = asked.model_dump(include=set(protocol.ToolForm.model_fields))
         proposal = proposal or await gate.file(session, TOOL_CALL, parameters, ruling, "", "", subject)
         raise Refusal(
             "needs_approval",

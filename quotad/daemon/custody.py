@@ -64,7 +64,7 @@ class Custody:
         self._to_flush: list[Address] = []
         self._flush_together = Shared(self._flush)
 
-    async def _hear_of(self, claim: Claim) -> None:
+    async def hear_of(self, claim: Claim) -> None:
         if claim.session and self.before_sandbox:
             await self.before_sandbox(claim.session)
 
@@ -85,7 +85,7 @@ class Custody:
         return await self.take(claim, found, by)
 
     async def take(self, claim: Claim, found: Found, by: str) -> Sandbox:
-        await self._hear_of(claim)
+        await self.hear_of(claim)
         await self._wait_for_previous_holders(found)
         async with self._enforcer.changing:
             if sandbox := self.by_cgroup.get(found.cgroup):
@@ -107,7 +107,7 @@ class Custody:
 
     async def launch(self, claim: Claim, pid: int, workspace: str | None, by: str) -> Sandbox:
         """Give a waiting process a cgroup and a link, and hold it."""
-        await self._hear_of(claim)
+        await self.hear_of(claim)
         self._session_for(claim, launched=True)
         found = await self._network.worker(self._build, pid, workspace)
         try:
@@ -310,7 +310,7 @@ class Custody:
     async def transfer(self, sandbox: Sandbox, claim: Claim, by: str) -> None:
         """Move a pod from its warm pool's session to its claimant's. It is held throughout."""
         enforcer = self._enforcer
-        await self._hear_of(claim)
+        await self.hear_of(claim)
         async with enforcer.changing:
             if sandbox.releasing or not sandbox.cgroup.exists:
                 return
@@ -337,7 +337,7 @@ class Custody:
     async def register_credential(self, claim: Claim, credential: Credential, by: str) -> Credential:
         revoker = self._enforcer.tripping.revoker
         try:
-            await self._hear_of(claim)
+            await self.hear_of(claim)
             # Under the lock, or an attach that is opening the same session would make a twin of it.
             async with self._enforcer.changing:
                 session = self.find_or_open(claim).session

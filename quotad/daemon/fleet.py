@@ -4,7 +4,6 @@ A node contains first and tells afterwards, so the database is never in the way 
 """
 
 import hashlib
-import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -45,11 +44,12 @@ def _digest(session: Session) -> str:
     return hashlib.sha256(repr((session.position, session.trips, session.overrides, details)).encode()).hexdigest()[:16]
 
 
-def _prevails(ours: SessionRow, position: Position, theirs: SessionRow | None) -> bool:
-    """Of two changes that were made without knowing of each other, the stricter stands."""
-    if theirs is None or theirs[0] < ours[0]:
-        return True
-    return _STRICTNESS.index(position) >= _STRICTNESS.index(Position(json.loads(theirs[2])["position"]))
+def _merged(ours: _Standing, theirs: _Standing) -> _Standing | None:
+    """Of two changes that were made without knowing of each other, the stricter stands, with the overrides of both."""
+    if _STRICTNESS.index(ours.position) < _STRICTNESS.index(theirs.position):
+        return None
+    overrides = [*theirs.overrides, *(own for own in ours.overrides if not any(map(own.replaces, theirs.overrides)))]
+    return ours.model_copy(update={"overrides": overrides, "trips": max(ours.trips, theirs.trips)})
 
 
 class Fleet:
@@ -105,20 +105,22 @@ class Fleet:
 
     async def _tell(self, sessions: list[Session]) -> None:
         changed = {each.id: (each, digest) for each in sessions if (digest := _digest(each)) != each.shared_as}
-        rows, positions, written = {}, {}, {}
+        rows, written = {}, {}
         for session, _ in changed.values():
             standing = _Standing(**{name: getattr(session, name) for name in _Standing.model_fields})
             standing.trip = session.trip and session.trip.model_copy(
                 update={"origin": session.trip.origin or self._node}
             )
-            rows[session.id] = (session.serial + 1, session.posture.state, standing.model_dump_json())
-            positions[session.id] = session.position
+            rows[session.id] = (session.serial, session.posture.state, standing)
 
         def decide(session_id: str, theirs: SessionRow | None) -> SessionRow | None:
-            if not _prevails(ours := rows[session_id], positions[session_id], theirs):
-                return None
-            written[session_id] = max(ours[0], theirs[0] + 1 if theirs else 0)
-            return written[session_id], *ours[1:]
+            serial, state, ours = rows[session_id]
+            if theirs is None or theirs[0] <= serial:
+                written[session_id] = serial + 1
+                return serial + 1, state, ours.model_dump_json()
+            # This node's serial stays behind, so it hears the outcome like any other node.
+            merged = _merged(ours, _Standing.model_validate_json(theirs[2]))
+            return (theirs[0] + 1, state, merged.model_dump_json()) if merged else None
 
         if changed:
             await self._worker(self._ledger.tell_sessions, list(changed), decide)
@@ -167,11 +169,12 @@ class Fleet:
 
     def _take_in(self, session_id: str, row: SessionRow | None, elsewhere: dict[str, float]) -> None:
         enforcer, standing = self._enforcer, _Standing.model_validate_json(row[2]) if row else None
+        # One that has changed here since it was told is settled in the next round. Finding it can itself change it.
+        stored = enforcer.store.session(session_id)
+        follows = row and not (stored and session_id in self._untold and _digest(stored) != stored.shared_as)
         if (held := enforcer.find(session_id) or (self._open(session_id, standing) if standing else None)) is None:
             return
         session = held.session
-        # One that has changed here since it was told is settled in the next round.
-        follows = row and standing and (_digest(session) == session.shared_as or session.id not in self._untold)
         if not follows and elsewhere == session.elsewhere:
             return
         session.count_elsewhere(elsewhere)

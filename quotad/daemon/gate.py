@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 
 MOST_LISTED = 500
 _RATE_OVER = 100
+_REST_WHEN_FULL = 10
 
 
 class Gate:
@@ -43,6 +44,7 @@ class Gate:
         self._enforcer = enforcer
         self._economy = economy
         self._metrics = metrics
+        self._full_until: dict[tuple[str, int], float] = {}
         self._escalated: deque[bool] = deque(maxlen=_RATE_OVER)
         metrics.escalation_rate.set_function(lambda: sum(self._escalated) / (len(self._escalated) or 1))
 
@@ -66,15 +68,22 @@ class Gate:
             name, action.fields(parameters), action.describe(parameters).reversible
         )
 
+    def _check_rate(self, session: Session) -> None:
+        """A session that has used up its proposals makes no further work for a while."""
+        per_hour = session.effective.proposals.per_hour
+        if self._full_until.get((session.id, per_hour), 0) > time.monotonic():
+            raise Refusal("too_many_calls", f"a session may make {per_hour} proposals an hour")
+
     async def propose(self, session: Session, name: str, given: Parameters, reason: str, source: str) -> Proposal:
         """Raises Refusal."""
+        self._check_rate(session)
         try:
             if name not in self.actions:
                 raise BadInput(
                     f"there is no such action; there are {', '.join(sorted(self.actions.keys() - {TOOL_CALL}))}"
                 )
             parameters = self.actions[name].check(given)
-            ruling = self._judge(session, name, parameters)
+            ruling = await self.use(self._judge, session, name, parameters)
         except (BadInput, ValidationError) as error:
             cause = explain_error(error, BaseModel) if isinstance(error, ValidationError) else str(error)
             parameters, ruling = {}, Ruling("block", cause[:1000])
@@ -90,11 +99,9 @@ class Gate:
         source: str,
         subject: str = "",
     ) -> Proposal:
-        intent, now, terms = (
-            canonical_intent(session.id, name, parameters, secrets.token_hex(8)),
-            time.time(),
-            session.effective.proposals,
-        )
+        self._check_rate(session)
+        intent = await self.use(canonical_intent, session.id, name, parameters, secrets.token_hex(8))
+        now, terms = time.time(), session.effective.proposals
         proposal = Proposal(
             id=id_of(intent),
             session=session.id,
@@ -112,6 +119,8 @@ class Gate:
         if ruling.verdict == "allow":
             proposal = proposal.model_copy(update=self._granting(proposal, "the policy"))
         if not await self.use(self.book.add, proposal, terms.per_hour):
+            self._full_until = {key: until for key, until in self._full_until.items() if until > time.monotonic()}
+            self._full_until[session.id, terms.per_hour] = time.monotonic() + _REST_WHEN_FULL
             raise Refusal("too_many_calls", f"a session may make {terms.per_hour} proposals an hour")
         self._metrics.proposals.labels(ruling.verdict).inc()
         self._escalated.append(ruling.verdict == "escalate")
@@ -170,7 +179,8 @@ class Gate:
                     self.actions[proposal.action].check(proposal.parameters)
             except (BadInput, ValidationError):
                 raise Refused(f"this node's settings for {proposal.action} do not take its parameters") from None
-            ruling = self._judge(await self.running_session(proposal), proposal.action, proposal.parameters)
+            session = await self.running_session(proposal)
+            ruling = await self.use(self._judge, session, proposal.action, proposal.parameters)
             if ruling.verdict == "block":
                 raise Refused(f"the policy now blocks it: {ruling.reason}")
             # Loosening must be on record.

@@ -2,10 +2,12 @@
 
 import hashlib
 import time
+from contextlib import suppress
 
 from quotad.core.session import Session
 from quotad.kubernetes.api import Api, Object
 from quotad.kubernetes.pods import Condition, Pod
+from quotad.outbound.retrying import Unavailable
 
 HELD, TRIPPED = "QuotadHeld", "QuotadTripped"
 _REASONS = {"none": "Running", "pause": "Paused", "isolate": "Isolated", "terminate": "Terminated"}
@@ -59,7 +61,9 @@ async def show(api: Api, node: str, pod: Pod, conditions: list[Condition]) -> No
             continue
         if wanted.reason != "Held" and (shown or wanted.message):
             events = f"/api/v1/namespaces/{pod.metadata.namespace}/events"
-            await api.call("POST", events, _event(pod, node, now, wanted, shown))
+            # A quota on Events must not keep a terminated pod from failing.
+            with suppress(Unavailable):
+                await api.call("POST", events, _event(pod, node, now, wanted, shown))
         status.setdefault("conditions", []).append(wanted.model_dump(by_alias=True) | {"lastTransitionTime": now})
     if status:
         await _patch(api, pod, status)

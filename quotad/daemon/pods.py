@@ -87,10 +87,21 @@ class Pods:
         claim = Claim(session=known.record.session) if known else _claim_of(pod, namespace)
         if known:
             self._custody.session_of(known).session.check_admits_sandboxes()
-        elif not pod.is_warm:
+        elif network:
+            await self._check_may_join(claim, namespace)
+        if not (known or pod.is_warm):
             await self._register_credentials(pod, claim)
         found = Found(cgroup, tuple(found_links), runtime, None, pod.gpus(), (namespace_id,), pod=record)
         self.sandboxes[about.uid] = await self._custody.take(claim, found, _BY)
+
+    async def _check_may_join(self, claim: Claim, namespace: Namespace) -> None:
+        await self._custody.hear_of(claim)
+        session = self._enforcer.store.session(claim.session or "")
+        if session and session.chosen_profile not in (None, *namespace.profiles):
+            raise Refused(
+                f"session {session.id} has the profile {session.chosen_profile}, which pods in {namespace.name} "
+                "may no longer choose; use another session"
+            )
 
     def forget(self, uid: str) -> None:
         """One that was deleted by force may still be running, and is held until its cgroup goes."""
@@ -124,6 +135,8 @@ class Pods:
             return
         try:
             claim = _claim_of(pod, self._namespace_of(pod)) if record.pod.is_warm else Claim(session=record.session)
+            if record.pod.is_warm:
+                await self._check_may_join(claim, self._namespace_of(pod))
             await self._register_credentials(pod, claim)
             if record.pod.is_warm:
                 await self._custody.transfer(sandbox, claim, _BY)

@@ -152,11 +152,14 @@ class Spending:
             if purse is None:
                 continue
             assert purse.limit is not None
-            if purse.could_ever_fit(needs[purse]):
-                raise Refusal("budget_in_use", f"{_standing(purse)}, and calls in flight have reserved the rest")
-            if purse.key.budget == "api_usd" and order.least_usd and purse.could_ever_fit(order.least_usd):
-                order.amounts = {**order.amounts, "api_usd": purse.limit - purse.total}
+            least = (purse.key.budget == "api_usd" and order.least_usd) or needs[purse]
+            if least <= (free := purse.limit - purse.total - purse.in_flight) < needs[purse]:
+                order.amounts = {**order.amounts, "api_usd": free}
                 continue
+            if purse.could_ever_fit(least):
+                raise Refusal("budget_in_use", f"{_standing(purse)}, and calls in flight have reserved the rest")
+            if self._treasury.is_in_doubt:
+                raise Refusal("unavailable", "the other nodes have yet to report, after an outage of the database")
             self._note_exhausted(held, habits, purse, needs[purse])
             needed = describe(rule_of(purse.key), needs[purse])
             raise Refusal("budget_exhausted", f"{_standing(purse)}, and this call could take {needed}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from quotad.core.purses import ZERO, Key, Purse
+from quotad.core.purses import SHARE_LASTS, ZERO, Key, Purse
 from quotad.daemon.tasks import Shared, Worker
 from quotad.outbound.retrying import Unavailable
 from quotad.store.database import Store
@@ -24,6 +24,7 @@ Amounts = Mapping[str, Decimal]
 _AT_ONCE = 200
 _SHARES_WAITED_FOR = 3
 _REST_AFTER_FAILURE = 0.5
+_OTHERS_RETURN_WITHIN = 10
 
 
 @dataclass(slots=True)
@@ -46,6 +47,8 @@ class Treasury:
         self._purses = {key: Purse(key, spent) for key, spent in store.unshared_purses().items()}
         self._unsaved: set[Purse] = set()
         self._failed_at = -_REST_AFTER_FAILURE
+        self._failing_since = math.inf
+        self._in_doubt_until = -math.inf
         self._journal = Journal(store.path.parent, int(store.meta("journal") or 0))
         self._has_written = True
         for call, amounts, *keys in self._journal.replay():
@@ -124,14 +127,22 @@ class Treasury:
         ]
         for start in range(0, len(due), _AT_ONCE):
             purses = due[start : start + _AT_ONCE]
-            requests = [purse.request(now) for purse in purses]
+            requests = [purse.request(now, time.clock_gettime(time.CLOCK_BOOTTIME)) for purse in purses]
             try:
                 grants = await self.worker(self.ledger.exchange, requests)
             except Unavailable:
-                self._failed_at = time.monotonic()
+                self._failed_at, self._failing_since = time.monotonic(), min(self._failing_since, now)
                 raise
+            if now - self._failing_since > SHARE_LASTS / 2:
+                self._in_doubt_until = now + _OTHERS_RETURN_WITHIN
+            self._failing_since = math.inf
             for purse, request, granted in zip(purses, requests, grants, strict=True):
                 purse.take(request, granted)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """After a long outage every other node looks dead, and its share spent, until it too has reported."""
+        return time.monotonic() < self._in_doubt_until
 
     async def give_back_shares(self) -> None:
         for purse in self._purses.values():

@@ -16,7 +16,6 @@ from quotad.policy.document import explain_error
 
 Form = TypeVar("Form", bound=BaseModel)
 
-MAX_PROPOSAL = 64 << 10
 _MAX_TOOL_CALL = 1 << 20
 
 
@@ -34,9 +33,10 @@ class Desk:
     async def _ask(self, tenant: Tenant, kind: type[protocol.Question], **content: Any) -> dict[str, Any]:
         if not tenant.may_query():
             raise Refusal("too_many_calls", "this sandbox asks too often")
-        answer = await self._enforcer.ask(
-            _filled(kind, content | {"id": self._enforcer.new_id(), "sandbox": tenant.id})
-        )
+        async with tenant.asking:
+            answer = await self._enforcer.ask(
+                _filled(kind, content | {"id": self._enforcer.new_id(), "sandbox": tenant.id})
+            )
         if answer is None:
             raise Refusal("unavailable", "the daemon stopped before it answered")
         return answer.data
@@ -67,7 +67,7 @@ class Desk:
     async def serve(self, visit: Visit) -> web.StreamResponse:
         match visit.request.method, visit.request.raw_path.split("/")[2:]:
             case "POST", ["proposals"]:
-                answer = await self.propose(visit.tenant, parse_json(await visit.body(MAX_PROPOSAL)))
+                answer = await self.propose(visit.tenant, parse_json(await visit.body(protocol.MAX_PROPOSAL)))
                 return json_reply(answer, 403 if answer["state"] == "blocked" else 202)
             case "GET", ["proposals", proposal_id]:
                 return json_reply(await self.check(visit.tenant, proposal_id))

@@ -96,7 +96,10 @@ class Gateway:
             of_request = partial(fingerprints.of_request, request.method, f"{name}{path}", list(request.query.items()))
             fingerprint = fingerprints.Fingerprint() if route.polling else await tenant.parse(of_request, body)
         else:
-            prepare = partial(calls.prepare, route, prices=access.prices, polling_tools=tenant.polling_tools)
+            betas = request.headers.get("anthropic-beta", "").lower()
+            prepare = partial(
+                calls.prepare, route, prices=access.prices, polling_tools=tenant.polling_tools, betas=betas
+            )
             call = await tenant.parse(prepare, body)
             usd, least_usd, fingerprint = call.most_usd, call.least_usd, call.fingerprint
             query = "beta=true" if query == "beta=true" else ""
@@ -143,10 +146,11 @@ class Gateway:
             bill.outcome = "unsent"
             raise Refusal("upstream_failed", "the upstream cannot be reached") from None
         except (aiohttp.ClientError, OSError):
+            bill.outcome = "failed"
             raise Refusal("upstream_failed", "the upstream did not answer") from None
         async with reply:
             if reply.status >= 300:
-                bill.usd, bill.outcome = (None, "done") if reply.status in _MAY_BE_BILLED else (Decimal(0), "failed")
+                bill.usd, bill.outcome = None if reply.status in _MAY_BE_BILLED else Decimal(0), "failed"
             # A provider quotes part of a key that it rejects.
             if reply.status == 401:
                 raise Refusal("unavailable", "the upstream rejects this node's key")
@@ -189,6 +193,7 @@ class Gateway:
                 if is_last:
                     return response
         except (aiohttp.ClientError, OSError):
+            bill.outcome = "failed"
             if response is None:
                 raise Refusal("upstream_failed", "the upstream's reply broke off") from None
             # A reply that was ended properly would pass for a whole one.

@@ -11,9 +11,9 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-from quotad.edge.desk import MAX_PROPOSAL, Desk
+from quotad.edge.desk import Desk
 from quotad.edge.front import Visit
-from quotad.edge.protocol import ProposalForm
+from quotad.edge.protocol import MAX_PROPOSAL, ProposalForm
 from quotad.gateway.refusals import Refusal
 
 _TOOLS = [

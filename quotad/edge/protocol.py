@@ -24,6 +24,7 @@ from quotad.policy.rules import Verdict
 
 HOST = "quotad.internal"
 MAX_LINE = 16 << 20
+MAX_PROPOSAL = 64 << 10
 MAX_REPORTED = 2000
 
 _Port = Annotated[int, Field(ge=0, le=65535)]
@@ -154,11 +155,16 @@ class CheckProposal(Question):
     proposal: _Id
 
 
+_Shown = Annotated[str, Field(max_length=500)]
+
+
 class ToolForm(BaseModel):
     tool: Annotated[str, Field(min_length=1, max_length=200)]
     paths: Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=1000)]
     command: Annotated[str, Field(max_length=1 << 17)]
     digest: _Id
+    shown: Annotated[dict[_Shown, _Shown], Field(max_length=21)] = {}
+    """The start of each of its other parameters, for an approver."""
 
 
 class UseTool(Question, ToolForm):

@@ -40,6 +40,8 @@ class Tenant:
     polling_tools: frozenset[str] = frozenset()
     visitors: set[asyncio.Transport] = field(default_factory=set)
     """Its connections to quotad.internal. A pause leaves them, so that a reply which is paid for arrives after it."""
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """It puts one question to the enforcer at a time."""
     calls: int = 0
     held_bytes: int = 0
     connections: dict[asyncio.Task[None], tuple[str, int] | None] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -22,18 +23,17 @@ SHORTEST_BOUND = 256
 _FRAMING_TOKENS, _TOOL_PROMPT_TOKENS, _BUILT_IN_TOOL_TOKENS = 64, 1000, 3000
 # Providers scale images down. gpt-4o-mini counts the largest as 48,169 tokens.
 _IMAGE_TOKENS = {"chat": 50_000, "responses": 50_000, "messages": 10_000}
+_LONG_CONTEXT = 1_000_000
 _BOUND_KEYS = {
     "chat": ("max_completion_tokens", "max_tokens"),
     "responses": ("max_output_tokens",),
     "messages": ("max_tokens",),
 }
-# In a string the quotes would be escaped, so this finds only structure.
-_CONTENT = re.compile(
-    rb'"type":"(image|image_url|input_image|computer_screenshot|input_audio|file|input_file|document|compaction)"'
-)
-_INLINE_IMAGE = re.compile(rb'"(?:url|image_url)":"data:image/[^"]*"|"media_type":"image/\w+","data":"[^"]*"')
-_STORED_INPUT = ("previous_response_id", "conversation", "prompt")
-_OPEN_ENDED = ("web_search_options", "mcp_servers", "container", "audio", "fallbacks")
+_IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
+_NOT_TEXT = (*_IMAGES, "input_audio", "file", "input_file", "document", "compaction")
+_MAY_HAVE_MEDIA = re.compile(f'"type":"(?:{"|".join(_NOT_TEXT)})"'.encode())
+_STORED_INPUT = ("previous_response_id", "conversation", "prompt", "thread")
+_OPEN_ENDED = ("web_search_options", "mcp_servers", "container", "audio", "fallbacks", "compaction")
 _RUN_BY_THE_CALLER = re.compile(
     r"function|custom|namespace|local_shell|apply_patch|computer(_use_preview)?|(bash|text_editor|computer|memory)_\d+"
 )
@@ -90,40 +90,63 @@ def _whole_number(document: dict[str, Any], key: str) -> int | None:
     return value
 
 
+def _input_items(document: dict[str, Any]) -> list[dict[str, Any]]:
+    items = document.get("input")
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _media_in(content: object) -> Iterator[dict[str, Any]]:
+    """In messages and tools' results. What only looks like an image, in a tool's schema or arguments, is text."""
+    for block in content if isinstance(content, list) else [content]:
+        if isinstance(block, dict) and block.get("type") in _NOT_TEXT:
+            yield block
+        elif isinstance(block, dict):
+            yield from _media_in(block.get("content") or block.get("output"))
+
+
 def _check_has_a_ceiling(document: dict[str, Any]) -> int:
     """Returns how many tokens its tools add to the prompt."""
     for key in _OPEN_ENDED:
         if document.get(key) is not None:
             raise Refusal("unpriced", f"the cost of {key} has no upper bound; leave it out")
-    kinds = [tool.get("type") or "custom" for tool in document.get("tools") or ()]
-    for kind in set(kinds):
-        if not _RUN_BY_THE_CALLER.fullmatch(kind):
+    # It is a further pass over the conversation, which the reply's totals leave out.
+    if b'"type":"compact' in orjson.dumps(document.get("context_management")):
+        raise Refusal("unpriced", "the cost of compaction by the provider has no upper bound; leave it out")
+    if document.get("background"):
+        raise Refusal("unpriced", "a background call reports no usage; leave background out")
+    tools = [tool for holder in (document, *_input_items(document)) for tool in holder.get("tools") or ()]
+    kinds = [tool.get("type") or "custom" for tool in tools]
+    for tool, kind in zip(tools, kinds, strict=True):
+        is_local = (kind == "tool_search" and tool.get("execution") == "client") or (
+            kind == "shell" and (tool.get("environment") or {}).get("type") == "local"
+        )
+        if not (is_local or _RUN_BY_THE_CALLER.fullmatch(kind)):
             raise Refusal("unpriced", f"the provider runs the tool {kind[:64]!r}, at a cost with no upper bound")
     built_in = sum(kind not in {"function", "custom", "namespace"} for kind in kinds)
     return bool(kinds) * _TOOL_PROMPT_TOKENS + built_in * _BUILT_IN_TOOL_TOKENS
 
 
 def _refers_to_stored_input(document: dict[str, Any]) -> bool:
-    items = document.get("input")
     return any(document.get(key) for key in _STORED_INPUT) or any(
         item.get("type", "item_reference" if "role" not in item else None) == "item_reference"
         or (item.get("type") == "reasoning" and not item.get("encrypted_content"))
-        for item in (items if isinstance(items, list) else ())
+        for item in _input_items(document)
     )
 
 
 def _most_input_tokens(api: Api, document: dict[str, Any], body: bytes, added: int, window: int | None) -> int:
     if api == "embeddings":
         return len(body)
-    content = _CONTENT.findall(body)
-    if b"input_audio" in content:
+    conversation = document.get("input" if api == "responses" else "messages")
+    media = list(_media_in(conversation)) if _MAY_HAVE_MEDIA.search(body) else []
+    if any(block["type"] == "input_audio" for block in media):
         raise Refusal("unpriced", "audio has no price here")
-    images = [kind for kind in content if b"image" in kind or b"screenshot" in kind]
-    if len(images) < len(content) or (api == "responses" and _refers_to_stored_input(document)):
+    images = [block for block in media if block["type"] in _IMAGES]
+    if len(images) < len(media) or _refers_to_stored_input(document):
         if window is None:
             raise Refusal("unpriced", "files and stored input can be priced only for a model with a context_window")
         return window
-    text = len(_INLINE_IMAGE.sub(b"", body) if images else body)
+    text = len(body) - sum(len(orjson.dumps(image)) for image in images)
     return min(text + _FRAMING_TOKENS + added + len(images) * _IMAGE_TOKENS[api], window or 1 << 62)
 
 
@@ -135,7 +158,7 @@ def _dearest_input(api: Api, body: bytes, rates: tuple[Decimal, ...]) -> Decimal
     return max(rates[Tokens._fields.index(name)] for name in classes)
 
 
-def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: frozenset[str]) -> Call:
+def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: frozenset[str], betas: str) -> Call:
     if not isinstance(model := document.get("model"), str) or not 0 < len(model) <= 256:
         raise Refusal("bad_request", "the request must name its model")
     variant = variant_of(document)
@@ -150,9 +173,13 @@ def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: 
     options = document.get("stream_options") or {}
     if hides_usage := api == "chat" and bool(document.get("stream")) and options.get("include_usage") is not True:
         document["stream_options"] = options | {"include_usage": True}
+    # A project's settings could otherwise choose a dearer tier than is reserved for.
+    if keys and prices.has_default_tiers and document.get("service_tier") in {None, "auto"}:
+        document["service_tier"] = "default"
+    window = _LONG_CONTEXT if "context-1m" in betas else price.context_window
     # Written afresh, so that the provider cannot read a repeated key in another way.
     body = orjson.dumps(document)
-    input_tokens = _most_input_tokens(api, document, body, added, price.context_window)
+    input_tokens = _most_input_tokens(api, document, body, added, window)
     rates, choices = price.rates(input_tokens), _whole_number(document, "n") or 1
     # The part of a prediction that is not used is charged as output.
     predicted = len(orjson.dumps(document["prediction"])) if document.get("prediction") else 0
@@ -173,9 +200,11 @@ def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: 
     )
 
 
-def prepare(api: Api, body: bytes, prices: Prices, polling_tools: frozenset[str] = frozenset()) -> Call:
+def prepare(
+    api: Api, body: bytes, prices: Prices, polling_tools: frozenset[str] = frozenset(), betas: str = ""
+) -> Call:
     try:
-        return _prepare(api, parse_json(body), prices, polling_tools)
+        return _prepare(api, parse_json(body), prices, polling_tools, betas)
     except (AttributeError, TypeError) as error:
         # orjson's error is TypeError itself.
         if "Recursion limit" in str(error):

@@ -40,7 +40,6 @@ def _messages_step(messages: Items) -> tuple[Items, Items]:
 
 
 def _responses_step(items: Items) -> tuple[Items, Items]:
-    """With `previous_response_id` the calls are not in the request, and only the results are compared."""
     results = list(takewhile(lambda each: each.get("type", "").endswith("_call_output"), reversed(items)))
     answered = {each.get("call_id") for each in results}
     return [each for each in items[: -len(results)] if each.get("call_id") in answered] if results else [], results
@@ -57,7 +56,8 @@ def of_call(api: str, document: dict[str, Any], polling_tools: frozenset[str]) -
     step = None
     if api in _STEPS and isinstance(conversation := document.get(_STEPS[api][0]), list):
         calls, results = _STEPS[api][1](conversation)
-        if results and not (calls and all(call.get("name") in polling_tools for call in calls)):
+        # With `previous_response_id` the calls are not in the request, and different ones can have the same result.
+        if results and not all(call.get("name") in polling_tools for call in calls):
             step = digest([{key: each[key] for key in each.keys() - _IDS} for each in (*calls, *results)])
     return Fingerprint(digest({key: document[key] for key in document.keys() - _INCIDENTAL}), step)
 

@@ -62,6 +62,7 @@ def _at(price: Decimal | TieredPrices, start: int) -> Decimal:
 
 class Prices:
     def __init__(self, name: str, upstream: Upstream) -> None:
+        self.has_default_tiers = "api.openai.com" in upstream.base
         self._name = name
         self._upstream = upstream
         self._provider = next((each for each in _PROVIDERS if each.id == (upstream.prices_from or upstream.kind)), None)

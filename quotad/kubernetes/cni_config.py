@@ -33,11 +33,11 @@ def _chain_of(path: Path) -> dict[str, Any]:
 
 
 def keep(settings: Kubernetes, admin_socket: Path) -> bool:
-    """Bring quotad's file up to date. False while the node has no CNI, and so starts no pod."""
+    """Bring quotad's file up to date. False while the node has no CNI. A copy stays, as the CNI may return."""
     own = settings.cni_conf_dir / FILE
     others = [each for each in own.parent.glob("*") if each.suffix in {".conf", ".conflist", ".json"} and each != own]
     if (first := min(others, default=None)) is None:
-        return own.exists()
+        return False
     if first < own:
         raise Refused(f"{first} comes before {FILE}, so pods would start unheld; rename it")
     chain = _chain_of(first)

@@ -117,6 +117,8 @@ class Pod(_Part):
         return f"{whole[: _LONGEST_ID - 17]}-{hashlib.sha256(whole.encode()).hexdigest()[:16]}"
 
     def labels_under(self, namespace: Namespace) -> dict[str, str]:
+        if self.is_warm and not namespace.warm_pools:
+            raise Refused(f"it is in a warm pool; have the operator set warm_pools for {namespace.name}")
         own = {key: value for key, value in self.metadata.labels.items() if key in namespace.pod_labels}
         return own | namespace.labels | {"namespace": namespace.name} | ({"warm_pool": "true"} if self.is_warm else {})
 

@@ -24,6 +24,8 @@ class Namespace(Section):
     credentials: dict[Identifier, Annotated[tuple[str, ...], OneOrMany]] = {}
     """By issuer, patterns of the credentials that a pod may name."""
     pause_may_kill: bool = False
+    warm_pools: bool = False
+    """Whether to believe a pod that says it is in a warm pool, which any pod's author can."""
 
     @model_validator(mode="before")
     @classmethod

@@ -15,7 +15,9 @@ from quotad.policy.base import AnyCase, Count, Dollars, Duration, OneOrMany, Sec
 Verdict = Literal["allow", "escalate", "block"]
 _STRICTNESS = ("allow", "escalate", "block")
 Patterns = Annotated[tuple[Annotated[str, Field(pattern=r"\S")], ...], OneOrMany]
-_BETWEEN_NAMES = re.compile(r"[\s,;<>\"']+")
+_BETWEEN_NAMES = re.compile(r"[\s,;<>()\"']+")
+_WORD = re.compile(r"[<>]+|[^\s<>]+")
+MOST_COMMANDS = 5000
 _BETWEEN_COMMANDS = re.compile(r"[;|\n()`]|(?<![<>])&(?!>)")
 
 
@@ -34,9 +36,10 @@ class _Rule(Section):
         return Ruling(self.verdict, self.reason or f"by {where}")
 
 
-def _fits(name: str, patterns: Iterable[str]) -> bool:
-    """A * stays within one name, so that `*@example.com` cannot take in another address or a URL."""
-    shapes = (re.escape(pattern.casefold().rstrip(".")).replace(r"\*", r"[\w.+-]*") for pattern in patterns)
+def _fits(name: str, patterns: Iterable[str], verdict: Verdict) -> bool:
+    """To allow, a * stays within one name, so that `*@example.com` cannot take in another address or a URL."""
+    anything = r"[\w.+-]*" if verdict == "allow" else ".*"
+    shapes = (re.escape(pattern.casefold().rstrip(".")).replace(r"\*", anything) for pattern in patterns)
     return any(re.fullmatch(shape, name.casefold().rstrip(".")) for shape in shapes)
 
 
@@ -61,7 +64,8 @@ class ProposalRule(_Rule):
             (self.zone, fields.get("zone")),
         ):
             values = given if isinstance(given, list) else [] if given is None else [given]
-            fit = [_fits(name, patterns) for value in values for name in _BETWEEN_NAMES.split(str(value)) if name]
+            names = {name for value in values for name in _BETWEEN_NAMES.split(str(value)) if name}
+            fit = [_fits(name, patterns, self.verdict) for name in names] if patterns else []
             if patterns and not (fit and (all(fit) if self.verdict == "allow" else any(fit))):
                 return False
         if self.amount_above is None and self.amount_up_to is None:
@@ -90,11 +94,11 @@ class Proposals(Section):
         return Ruling("allow", "it can be undone") if reversible else Ruling("escalate", "it cannot be undone")
 
 
-def simple_commands(line: str) -> Iterator[list[str]]:
+def simple_commands(line: str) -> Iterator[tuple[str, ...]]:
     """Quotes are dropped, not obeyed, so that the words inside `bash -c '...'` are seen too."""
-    for command in _BETWEEN_COMMANDS.split(line.replace("\\\n", "")):
-        if words := re.sub(r"[\"'\\]", "", command).split():
-            yield words
+    for command in dict.fromkeys(_BETWEEN_COMMANDS.split(line.replace("\\\n", ""))):
+        if words := _WORD.findall(re.sub(r"[\"'\\]", "", command)):
+            yield tuple(words)
 
 
 class ToolRule(_Rule):
@@ -108,15 +112,16 @@ class ToolRule(_Rule):
     """Words, such as `git push`. To allow, a command must start with them; otherwise have them in that order."""
 
     def _has_path(self, path: str) -> bool:
+        # A search of a folder reads what is in it.
+        forms = (path,) if self.verdict == "allow" else (path, f"{path}/")
         return any(
-            fnmatchcase(
-                path, pattern if pattern.startswith("/") else "*/" + pattern.removeprefix("~/").removeprefix("**/")
-            )
-            for pattern in self.path
+            fnmatchcase(form, each if each.startswith("/") else "*/" + each.removeprefix("~/").removeprefix("**/"))
+            for each in self.path
+            for form in forms
         )
 
     def _has_words(self, words: Sequence[str]) -> bool:
-        for wanted in map(str.split, self.command):
+        for wanted in map(_WORD.findall, self.command):
             if self.verdict == "allow":
                 found = len(words) >= len(wanted) and all(map(fnmatchcase, words, wanted))
             else:
@@ -129,12 +134,14 @@ class ToolRule(_Rule):
                 return True
         return False
 
-    def applies(self, tool: str, path: str | None, words: Sequence[str]) -> bool:
-        return (
-            (not self.tool or any(fnmatchcase(tool.casefold(), each.casefold()) for each in self.tool))
-            and (not self.path or (path is not None and self._has_path(path)))
-            and (not self.command or self._has_words(words))
-        )
+    def fits_tool(self, tool: str) -> bool:
+        return not self.tool or any(fnmatchcase(tool.casefold(), each.casefold()) for each in self.tool)
+
+    def fits_path(self, path: str | None) -> bool:
+        return not self.path or (path is not None and self._has_path(path))
+
+    def fits_words(self, words: Sequence[str]) -> bool:
+        return not self.command or self._has_words(words)
 
 
 class Tools(Section):
@@ -149,15 +156,17 @@ class Tools(Section):
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
-    def _judge_part(self, tool: str, path: str | None, words: Sequence[str]) -> Ruling:
-        for index, rule in enumerate(self.rules):
-            if rule.applies(tool, path, words):
-                return rule.ruling(f"tools.rules[{index}]")
-        return Ruling(self.default, "by tools.default")
-
     def judge(self, tool: str, paths: Sequence[str], command: str) -> Ruling:
-        commands = list(simple_commands(command)) if self.rules else []
-        parts: list[tuple[str | None, Sequence[str]]] = [(path, commands[0] if commands else ()) for path in paths]
-        parts += [(paths[0] if paths else None, words) for words in commands]
-        rulings = [self._judge_part(tool, path, words) for path, words in parts or [(None, ())]]
+        rules = {index: rule for index, rule in enumerate(self.rules) if rule.fits_tool(tool)}
+        commands = list(simple_commands(command)) if rules else []
+        if len(commands) > MOST_COMMANDS:
+            return Ruling("block", f"it has over {MOST_COMMANDS} commands; put them in a file")
+        named: Sequence[str | None] = paths or [None]
+        by_path = [{index for index, rule in rules.items() if rule.fits_path(each)} for each in named]
+        by_words = [{index for index, rule in rules.items() if rule.fits_words(each)} for each in commands or [()]]
+        parts = [each & by_words[0] for each in by_path] + [each & by_path[0] for each in by_words]
+        rulings = [
+            rules[min(part)].ruling(f"tools.rules[{min(part)}]") if part else Ruling(self.default, "by tools.default")
+            for part in parts
+        ]
         return max(rulings, key=lambda ruling: _STRICTNESS.index(ruling.verdict))

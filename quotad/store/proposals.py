@@ -21,7 +21,7 @@ class ProposalBook:
         return True
 
     def move(self, changed: Proposal, was: State) -> bool:
-        with self._database.transaction() as transaction:
+        with self._database.transaction(durable=changed.state == "executing") as transaction:
             query = "UPDATE quotad_proposals SET state = ?, data = ? WHERE id = ? AND state = ? RETURNING id"
             return bool(transaction.run(query, changed.state, changed.model_dump_json(), changed.id, was))
 

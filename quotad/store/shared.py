@@ -111,14 +111,16 @@ class SharedDatabase:
                 transaction.run("INSERT INTO quotad_format VALUES (?)", number)
 
     @contextmanager
-    def transaction(self, locks: Iterable[str] = ()) -> Iterator[Transaction]:
-        """No other node is in a transaction with any of the same locks."""
+    def transaction(self, locks: Iterable[str] = (), *, durable: bool = False) -> Iterator[Transaction]:
+        """No other node is in a transaction with any of the same locks. A durable one outlasts a power cut."""
         try:
             if self._connection is None:
                 self._connection = self._connect()
                 self._migrate()
             with self._within(locks) as transaction:
                 yield transaction
+            if durable and not self.is_fleet:
+                self._connection.execute("PRAGMA wal_checkpoint(FULL)")
         except self._errors as error:
             if self._connection is not None:
                 self._connection.close()

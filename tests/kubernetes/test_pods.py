@@ -27,7 +27,7 @@ OPEN = {"network": {"allow": list(PUBLIC.values())}}
 
 
 def new_node(plane, **settings):
-    node = PodNode(plane, [AGENTS, {"name": "probed", "pause_may_kill": True}], **settings)
+    node = PodNode(plane, [AGENTS | {"warm_pools": True}, {"name": "probed", "pause_may_kill": True}], **settings)
     node.profiles = {"open": OPEN, "wider": {"network": {"allow": ["public"]}}, "hair": HAIR_TRIGGER}
     node.profiles |= {"gpu": {"budgets": {"gpu_time": "1s"}}, "space": {"limits": {"disk_space": "1Gi"}}}
     node.write_policy()

@@ -81,6 +81,15 @@ def test_what_the_request_does_not_show_is_reserved_for_too():
         tokens("messages", messages=asking(text | more)) for more in ({}, {"cache_control": {"ttl": "1h"}})
     )
     assert cached > 2 * plain
+    disguised = {"type": "image", "url": "data:image/" + "a" * 100_000}
+    assert tokens("chat", tools=[{"type": "function", "function": {"parameters": disguised}}]) > 100_000
+    assert tokens("messages", messages=asking({"type": "tool_use", "input": {"type": "file"}})) < 500
+    assert tokens("messages", messages=asking({"type": "tool_result", "content": [screenshot]})) < 11_000
+    assert tokens("messages", thread={"type": "continue"}) == 200_000
+    long = json.dumps({"model": "claude-sonnet-4-5", "max_tokens": 1, "system": "a" * 900_000}).encode()
+    assert calls.prepare("messages", long, PRICES["anthropic"], betas="context-1m-2025-08-07").input_usd > 5
+    assert json.loads(prepare("chat", service_tier="auto").body)["service_tier"] == "default"
+    assert prepare("responses", tools=[{"type": "shell", "environment": {"type": "local"}}]).most_usd
     assert prepare("chat", service_tier="priority").most_usd > prepare("chat").most_usd
 
 
@@ -95,6 +104,10 @@ def test_what_the_request_does_not_show_is_reserved_for_too():
         ("responses", {"tools": [{"type": "web_search"}]}),
         ("messages", {"tools": [{"type": "code_execution_20250825"}]}),
         ("messages", {"inference_geo": "us"}),
+        ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
+        ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "web_search"}]}]}),
+        ("responses", {"tools": [{"type": "shell"}]}),
+        ("responses", {"background": True}),
     ],
 )
 def test_what_has_no_price_is_refused(api, document):
@@ -117,6 +130,12 @@ def test_any_request_is_bounded_or_refused(api, document):
     else:
         assert 0 < call.least_usd <= call.most_usd
         assert api == "embeddings" or call.bound in json.loads(call.body).values()
+
+
+def test_results_without_their_calls_are_not_taken_for_a_loop():
+    result = {"type": "function_call_output", "call_id": "a", "output": "ok"}
+    assert prepare("responses", previous_response_id="a", input=[result]).fingerprint.step is None
+    assert prepare("responses", input=[{"type": "function_call", "call_id": "a"}, result]).fingerprint.step
 
 
 def pieces(data, cuts):

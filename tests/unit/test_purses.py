@@ -65,3 +65,9 @@ def test_steps_that_recur_between_new_ones_are_no_loop(familiar):
         for call in (Fingerprint(f"a{number}", f"edit {number}"), Fingerprint(f"b{number}", f"status {step}")):
             assert loops.repeats(call, 0, 600) == 1
             loops.add(call, 0)
+
+
+def test_a_share_that_was_held_at_a_power_cut_counts_as_spent():
+    before = Holding(spent=Decimal(1), ceiling=Decimal(7), age=500)
+    purse = Purse(Key("tenant", "a", "2027-01", "api_usd"), spent=Decimal(1), limit=LIMIT)
+    assert [purses.grant(purse.request(0, uptime), before, []).holding.spent for uptime in (20, 900)] == [7, 1]

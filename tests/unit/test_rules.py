@@ -1,9 +1,12 @@
 """The rules for proposals and tool calls."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quotad import hook
 from quotad.policy.rules import Proposals, Tools
 
 ONLY_SOME = Tools(
@@ -64,3 +67,25 @@ def test_amounts_are_compared_whatever_their_sign(amount):
     rules = Proposals(rules=[{"amount_up_to": "0.1", "verdict": "allow"}, {"amount_above": 100, "verdict": "block"}])
     expected = "allow" if abs(amount) <= 0.1 else "block" if abs(amount) > 100 else "escalate"
     assert rules.judge("refund", {"amount": amount}, reversible=False).verdict == expected
+
+
+@pytest.mark.parametrize("recipient", ["r&d@rival.com", "a=b@rival.com", "a@rival.com(x)", "*@rival.com"])
+def test_a_blocked_recipient_is_found_however_it_is_spelled(recipient):
+    rules = Proposals(rules=[{"recipient": "*@rival.com", "verdict": "block"}])
+    assert rules.judge("mail", {"recipient": recipient}, reversible=True).verdict == "block"
+
+
+def test_a_blocked_folder_and_a_word_before_a_redirect_are_found():
+    rules = Tools(rules=[{"path": "~/.ssh/*", "verdict": "block"}, {"command": "rm -rf", "verdict": "block"}])
+    assert rules.judge("Grep", ["/root/.ssh"], "").verdict == "block"
+    assert rules.judge("Bash", [], "rm -rf>/dev/null a").verdict == "block"
+    assert rules.judge("Grep", ["/root/.ssh-notes"], "rm a").verdict == "allow"
+
+
+def test_an_approver_is_shown_a_tools_parameters_and_each_tells_calls_apart():
+    def call(**given):
+        event = {"hook_event_name": "PreToolUse", "tool_name": "mcp__pay", "cwd": "/", "tool_input": given}
+        return hook.describe(json.dumps(event).encode())
+
+    assert call(amount=9000, path=[{"x": 1}])["shown"] == {"amount": "9000", "path": "[{'x': 1}]"}
+    assert call(description="a")["digest"] != call(description="b")["digest"]
