@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider --durations 10
 
-.PHONY: demo test test-fast test-kernel test-vm test-kubernetes test-emulated lint docs bench install
+.PHONY: demo test test-fast test-kernel test-vm test-kubernetes test-emulated lint soak docs bench install
 
 demo: .venv/ready
 	@scripts/install-packages vm
@@ -34,7 +34,7 @@ test-kernel: .venv/ready .cache/vault/bin/vault
 # The VM has every cgroup v2 controller and an older kernel, so the packet path is tested there again.
 test-vm: .venv/ready
 	@scripts/install-packages vm test
-	$(SUDO) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
+	$(SUDO) env VM_KERNEL=$(VM_KERNEL) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
 
 test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
 	@scripts/install-packages vm test
@@ -44,6 +44,12 @@ test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubele
 bench: .venv/ready .cache/vault/bin/vault $(if $(filter gateway,$(or $(ONLY),gateway)),.cache/litellm/bin/litellm)
 	@scripts/install-packages vm test bench
 	@$(SUDO) $(BIN)/python -m bench $(ONLY)
+
+# Each run has a new seed, which it prints. Give SEED to repeat one.
+soak: .venv/ready .cache/vault/bin/vault
+	@scripts/install-packages vm test
+	$(SUDO) env PATH="$$PATH:/usr/sbin" FAULT_ROUNDS=$(or $(ROUNDS),600) FAULT_SEED=$(or $(SEED),$$$$) \
+		$(PYTEST) -s tests/kernel/test_faults.py
 
 docs: .venv/ready
 	$(BIN)/python scripts/policy-reference > docs/policy-reference.md

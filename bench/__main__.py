@@ -8,7 +8,7 @@ from tests.lab.daemon import Daemon
 from tests.lab.vm import inside_vm, run_in_vm, unpacked_kernel
 from tests.lab.world import World
 
-ON_THE_HOST = ("budgets", "commands", "network", "containment", "probes", "gateway")
+ON_THE_HOST = ("budgets", "commands", "network", "containment", "probes", "gateway", "approvals", "scale", "churn")
 IN_THE_VM = ("runexec", "probes_vm")
 # It waits out the signals' real windows, which takes a quarter of an hour.
 ONLY_BY_NAME = ("signals",)

@@ -150,17 +150,23 @@ def measure(world, daemon, keep):
     yield from flooded_trips(world, daemon, ours, direct)
 
 
+def freeze_times(box, daemon, session):
+    """Until the freeze is set, after which the sandbox runs no instruction."""
+    rounds = trip_times(box, daemon, 200, session, lambda box: box.read("cgroup.freeze") == "1")
+    next(rounds)
+    # The clock must not wait for a core too.
+    os.setpriority(os.PRIO_PROCESS, 0, -20)
+    times = list(rounds)
+    os.setpriority(os.PRIO_PROCESS, 0, 0)
+    return times
+
+
 def flooded_trips(world, daemon, ours, direct):
-    """Until the freeze is set, after which the sandbox runs no instruction. Both floods keep every core busy."""
+    """Both floods keep every core busy."""
     times = []
     for number, target in enumerate((ours, direct)):
         with closing(target.start_load(256, 1, 60)) as flood, closing(Box(world)) as box:
-            rounds = trip_times(box, daemon, 200, f"flooded-{number}", lambda box: box.read("cgroup.freeze") == "1")
-            next(rounds)
-            # The clock must not wait for a core too.
-            os.setpriority(os.PRIO_PROCESS, 0, -20)
-            times.append(list(rounds))
-            os.setpriority(os.PRIO_PROCESS, 0, 0)
+            times.append(freeze_times(box, daemon, f"flooded-{number}"))
             assert flood.process.poll() is None
     for name, of in (("median", statistics.median), ("p99", p99)):
         beside = f"{of(times[1]):.1f} ms when the flood goes round the gateway"

@@ -1,8 +1,10 @@
 """One agent's job: its totals, its exceptions and its breaker."""
 
+import json
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from pydantic import BaseModel, PrivateAttr, field_serializer
+from pydantic import BaseModel, field_serializer, field_validator
 
 from quotad.core import breaker, budgets
 from quotad.core.breaker import Input, Position, Posture
@@ -62,6 +64,12 @@ class Trip(BaseModel):
         return f"was {self.action}d by {self.describe()}"
 
 
+@lru_cache(maxsize=64)
+def _shared_profile(text: str) -> Profile:
+    """A thousand stored sessions have only a few profiles between them."""
+    return Profile.model_validate(json.loads(text))
+
+
 class Session(BaseModel):
     id: str
     labels: dict[str, str] = {}
@@ -94,42 +102,50 @@ class Session(BaseModel):
     observed_at: dict[str, float] = {}
     """For these three: by budget, the limit at which it happened. A new limit arms it again."""
 
-    _effective: Profile | None = PrivateAttr(None)
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _read_profile(cls, given: object) -> object:
+        return _shared_profile(json.dumps(given)) if isinstance(given, dict) else given
 
     @field_serializer("profile")
     def _write_profile(self, profile: Profile) -> dict[str, Any]:
-        return profile.as_written()
+        return profile.written
 
     @property
     def posture(self) -> Posture:
         return breaker.POSTURE[self.position]
 
-    @property
+    @cached_property
     def effective(self) -> Profile:
         """The profile with the overrides applied."""
-        if self._effective is None:
-            self._effective = apply_overrides(self.profile, self.overrides)
-        return self._effective
+        return apply_overrides(self.profile, self.overrides)
 
-    @property
+    def _forget_effective(self) -> None:
+        for name in ("effective", "limits"):
+            vars(self).pop(name, None)
+
+    @cached_property
     def limits(self) -> dict[str, float]:
         return budgets.limits_of(self.effective.budgets)
 
     def set_profile(self, profile: Profile, policy_sha256: str) -> None:
-        self.profile, self.policy_sha256, self._effective = profile, policy_sha256, None
+        self.profile, self.policy_sha256 = profile, policy_sha256
+        self._forget_effective()
 
     def add_override(self, override: Override) -> None:
         self.set_overrides([*(each for each in self.overrides if not override.replaces(each)), override])
 
     def set_overrides(self, overrides: list[Override]) -> None:
-        self._effective = apply_overrides(self.profile, overrides)
+        """Raises, and changes nothing, if one does not apply."""
+        apply_overrides(self.profile, overrides)
         self.overrides = overrides
+        self._forget_effective()
 
     def expire_overrides(self, now: float) -> list[Override]:
         expired = [each for each in self.overrides if each.expires_at <= now]
         if expired:
             self.overrides = [each for each in self.overrides if each.expires_at > now]
-            self._effective = None
+            self._forget_effective()
         return expired
 
     def charge(self, name: str, amount: float) -> None:

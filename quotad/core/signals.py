@@ -1,6 +1,5 @@
 """Sliding windows over totals that only grow, and when a signal starts and ends."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
@@ -31,20 +30,20 @@ class Firing(BaseModel):
         return f"{used} over {format_duration(self.span)}, against a threshold of {limit}"
 
 
-@dataclass
+@dataclass(slots=True)
 class Window:
-    _samples: deque[tuple[float, float]] = field(default_factory=deque)
+    _samples: list[tuple[float, float]] = field(default_factory=list)
     is_full: bool = False
     """Whether it has been watched for a whole span."""
 
     def growth(self, now: float, total: float, span: float) -> float:
         """Take a sample, and say how much the total has grown in the last span."""
         samples, start = self._samples, now - span
-        if len(samples) > 1 and now - samples[-2][0] < span / _SAMPLES_PER_SPAN:
+        if len(samples) > 1 and (samples[-2][1] == total or now - samples[-2][0] < span / _SAMPLES_PER_SPAN):
             samples.pop()
         samples.append((now, total))
         while len(samples) > 1 and samples[1][0] <= start:
-            samples.popleft()
+            del samples[0]
         first_at, first = samples[0]
         self.is_full = first_at <= start
         if not self.is_full:

@@ -1,7 +1,9 @@
 """Taking back what the last daemon held, and finishing whatever it was doing."""
 
+import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from quotad.core import breaker
 from quotad.core.breaker import Position
@@ -43,7 +45,19 @@ async def adopt(enforcer: Enforcer, custody: Custody, edge: list[EdgeEndpoint]) 
         await enforcer.reconfigure(enforcer.held.values())
     for sandbox in list(custody.sandboxes.values()):
         custody.on_hold(sandbox)
-    await remove_orphans(enforcer, custody, "*/")
+    await remove_orphans(enforcer, custody, "drill-*/" if custody.refusal else "*/")
+
+
+def hold_the_forgotten(enforcer: Enforcer, custody: Custody, cause: str) -> None:
+    """The store is lost, but the kernel knows which cgroups were held. Adoption then closes their links."""
+    held = enforcer.network.meter.activities.cgroup_ids()
+    for folder in (Path(name) for name, _, _ in os.walk(custody.root)):
+        with suppress(OSError):
+            if folder.stat().st_ino in held:
+                (folder / "cgroup.freeze").write_text("1")
+                enforcer.audit.record("forgotten", cgroup=str(folder))
+    custody.refusal = cause
+    enforcer.audit.record("store_corrupt", cause=cause)
 
 
 async def remove_orphans(enforcer: Enforcer, custody: Custody, pattern: str) -> None:

@@ -14,7 +14,7 @@ from quotad.store.database import Store
 
 _log = structlog.get_logger()
 _ALARMING = {"tripped", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
-_ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing", "pods_unguarded"}
+_ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing", "store_corrupt", "pods_unguarded"}
 # Evidence has sandboxes' command lines, which are masked as well as they can be, but logs travel far.
 _UNLOGGED = {"at", "kind", "evidence"}
 

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,10 @@ class Custody:
         self.on_release: Callable[[Sandbox], None] = lambda sandbox: None
         self.before_sandbox: Callable[[str], Awaitable[None]] | None = None
         """Hears what other nodes know of a session."""
+        self.refusal: str | None = None
+        """Why no sandbox is taken."""
+        self._below: Counter[Path] = Counter()
+        """How many held cgroups each cgroup has under it."""
         self._enforcer = enforcer
         self._network = enforcer.network
         self._settings = settings
@@ -150,9 +155,8 @@ class Custody:
     def _check_stands_alone(self, cgroup: Path) -> None:
         if self._own_cgroup.is_relative_to(cgroup):
             raise Refused(f"quotad itself runs in {cgroup}; start the sandbox in a cgroup of its own")
-        prefix = f"{cgroup}/"
-        inner = (sandbox for path, sandbox in self.by_cgroup.items() if str(path).startswith(prefix))
-        if other := self.holder_of(cgroup) or next(inner, None):
+        inner = (sandbox for path, sandbox in self.by_cgroup.items() if path.is_relative_to(cgroup))
+        if other := next(inner) if cgroup in self._below else self.holder_of(cgroup):
             raise Refused(f"{cgroup} overlaps sandbox {other.id} of session {other.record.session}, which is held")
 
     def find_or_open(self, claim: Claim) -> Held:
@@ -173,6 +177,8 @@ class Custody:
         return held
 
     def _session_for(self, claim: Claim, launched: bool) -> Held:
+        if self.refusal:
+            raise Refused(self.refusal)
         if len(self.sandboxes) >= self._settings.max_sandboxes:
             raise Refused(f"this node holds {len(self.sandboxes)} sandboxes already; raise QUOTAD_MAX_SANDBOXES")
         held, loaded = self.find_or_open(claim), self._enforcer.policy
@@ -260,12 +266,14 @@ class Custody:
         assert held.account
         sandbox.count_activity(self._network.meter.activities, held.account.index)
         self._network.sandboxes[sandbox.id] = held
+        self._below.update(sandbox.record.cgroup.parents)
         held.sandboxes[sandbox.id] = self.sandboxes[sandbox.id] = self.by_cgroup[sandbox.record.cgroup] = sandbox
         self._enforcer.store.save_sandbox(held.session, sandbox.record)
 
     def _unregister(self, held: Held, sandbox: Sandbox) -> None:
         del held.sandboxes[sandbox.id], self.sandboxes[sandbox.id], self.by_cgroup[sandbox.record.cgroup]
         del self._network.sandboxes[sandbox.id]
+        self._below -= Counter(sandbox.record.cgroup.parents)
         assert sandbox.activity
         self._network.meter.activities.close(sandbox.activity)
         sandbox.record.released_at = time.time()

@@ -55,6 +55,9 @@ class Pager:
     def open_of_kind(self, kind: str) -> list[Incident]:
         return [incident for incident in self._open.values() if incident.alert.kind == kind]
 
+    def is_open(self, key: str) -> bool:
+        return key in self._open
+
     def keys_of(self, session_id: str) -> set[str]:
         return set(self._by_session.get(session_id, ()))
 

@@ -26,6 +26,7 @@ _NODE_STATES: dict[str, tuple[Severity, str, str]] = {
     "pods_unguarded": ("critical", "a selected pod runs unheld, or could start so", "pods_guarded"),
     "drill_failed": ("critical", "a guard failed its drill", "drill_passed"),
     "store_failing": ("critical", "the store cannot be written, so new sandboxes are refused", "store_recovered"),
+    "store_corrupt": ("critical", "the store was corrupt, so sandboxes are frozen and new ones refused", "store_sound"),
 }
 _PROPOSAL_STATES: dict[str, tuple[Severity, str]] = {
     "pending": ("warning", "asks for approval"),

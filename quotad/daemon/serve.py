@@ -57,7 +57,7 @@ from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.outbound.http import close_connections
 from quotad.policy.addresses import Address, metadata_addresses
 from quotad.policy.loading import LoadedPolicy
-from quotad.store import retention
+from quotad.store import corruption, retention
 from quotad.store.database import Store
 
 _SAVE_SECONDS = 4
@@ -87,10 +87,17 @@ def prepare_process(settings: Settings) -> None:
     sys.setswitchinterval(0.0005)
 
 
+def _open_store(state_dir: Path) -> Store:
+    with suppress(corruption.Corrupt):
+        return Store(state_dir)
+    corruption.keep_aside(state_dir)
+    return Store(state_dir)
+
+
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.store = Store(settings.state_dir)
+        self.store = _open_store(settings.state_dir)
         self.metrics = Metrics()
         self._pager = Pager(
             settings.receivers, settings.node_name, settings.page.url if settings.page else None, self.store
@@ -125,6 +132,10 @@ class Daemon:
         executor = Executor(gate, self.enforcer, self.metrics, settings.approval_deadline)
         Asking(network, gate, executor, self.economy.spending)
 
+        if fault := corruption.fault(settings.state_dir):
+            adoption.hold_the_forgotten(self.enforcer, self.custody, fault)
+        elif self._pager.is_open("store_corrupt"):
+            self.audit.record("store_sound")
         await adoption.adopt(self.enforcer, self.custody, [] if settings.start_edge else self._last_edge_endpoints())
         pins.remove_outdated()
         await self._renew_lease()
@@ -142,6 +153,7 @@ class Daemon:
         self._drills = Drills(settings, self.enforcer, self.custody, self.metrics)
         api = AdminApi(self.enforcer, self.custody, health, self.economy)
         api.app.add_routes(SpendApi(self.enforcer, self.economy.treasury).routes())
+        health.more_faults.append(lambda: [fault] if fault else [])
         health.more_warnings.append(self.economy.warnings)
         api.app.add_routes(OnCallApi(self.enforcer, self.custody, self._drills, api).routes())
         api.app.add_routes(ApprovalsApi(gate, executor, api).routes())

@@ -81,6 +81,10 @@ def _rounded(value: float | None) -> float | None:
     return value if value is None else int(value) if value == int(value) else round(value, 9)
 
 
+def _as_dict(control: Control) -> dict[str, Any]:
+    return {key: value for key in Control.__slots__ if (value := getattr(control, key)) is not None}
+
+
 def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:
     return {
         "id": record.id,
@@ -89,7 +93,7 @@ def _describe(record: SandboxRecord, state: str) -> dict[str, Any]:
         "cgroup": str(record.cgroup),
         "links": [link.name for link in record.links],
         "addresses": [str(address) for address in addresses_of(record.links)],
-        "controls": {rule: control.model_dump(exclude_none=True) for rule, control in record.controls.items()},
+        "controls": {rule: _as_dict(control) for rule, control in record.controls.items()},
         "limit_hits": record.limit_hits,
         "vmm": record.monitor and record.monitor.kind,
         "gpus": record.gpus,

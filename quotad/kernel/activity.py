@@ -59,9 +59,12 @@ class Activities:
         libbpf.delete(self._cgroups, c_uint64(activity.cgroup_id))
         activity.shared.owner = 0
 
+    def cgroup_ids(self) -> set[int]:
+        return set(libbpf.keys(self._cgroups, c_uint64))
+
     def sweep(self, held_cgroups: Collection[int]) -> None:
         """Close what the last daemon left and no sandbox has claimed."""
-        for cgroup_id in set(libbpf.keys(self._cgroups, c_uint64)).difference(held_cgroups):
+        for cgroup_id in self.cgroup_ids().difference(held_cgroups):
             libbpf.delete(self._cgroups, c_uint64(cgroup_id))
         for _, shared in self._slots.take_unclaimed():
             shared.owner = 0

@@ -103,13 +103,15 @@ class Firewall:
         )
         for key in self._users.keys() - users.keys():
             commands += "".join(f"delete chain inet {self.table} {name}_{key}\n" for name in ruleset.POLICY_CHAINS)
-        guards = {name: guard for name, guard in {**self._guards, **changes}.items() if guard}
+        for name in changes:
+            self._guards.pop(name, None)
+        self._guards |= {name: guard for name, guard in changes.items() if guard}
+        self._users = users
         try:
             self.nftables.run(commands or "\n")
         except NftablesError:
             # Someone has just damaged the table.
-            self.rebuild(guards)
-        self._guards, self._users = guards, users
+            self.rebuild()
 
     def set_upstreams(self, endpoints: Collection[tuple[Address, int]]) -> None:
         """The only private addresses that the edge may call."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,13 @@ class Section(BaseModel):
     def as_written(self) -> dict[str, Any]:
         """The section with its units spelled out. Validating the result gives an equal section."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True, context="written")
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without what was worked out for the original."""
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in vars(copy).keys() - type(self).model_fields.keys():
+            del vars(copy)[cached]
+        return copy
 
     def as_numbers(self) -> dict[str, Any]:
         """The section in seconds and bytes."""

@@ -1,7 +1,8 @@
 """The policy file's shape."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -140,6 +141,11 @@ class Profile(Section):
     @property
     def observes(self) -> bool:
         return self.mode == "observe"
+
+    @cached_property
+    def written(self) -> dict[str, Any]:
+        """Each session is stored with it. Do not change it."""
+        return self.as_written()
 
 
 class Misplaced(ValueError):

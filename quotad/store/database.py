@@ -11,7 +11,7 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from quotad.core.incidents import Incident
 from quotad.core.purses import Key
 from quotad.core.session import Session
 from quotad.errors import Refused
+from quotad.store import corruption
 from quotad.store.sandbox_record import SandboxRecord
 from quotad.store.schema import migrate
 
@@ -40,9 +41,11 @@ class Store:
                 "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = ON"
             )
             migrate(self.connection, str(self.path))
+            corruption.check(self.connection, self.path)
             last = self.connection.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()
         except sqlite3.Error as error:
-            raise Refused(f"cannot open {self.path}: {error}; free some space, or restore it from a backup") from None
+            kind = corruption.Corrupt if corruption.is_corruption(error) else Refused
+            raise kind(f"cannot open {self.path}: {error}; free some space, or restore it from a backup") from None
         self.head: tuple[int, str] = last or (0, chain.START)
         """The number and hash of the last event written."""
         # One object for each session, so that a stale copy is never saved over a newer one.
@@ -134,6 +137,9 @@ class Store:
                     transaction.execute(statement, parameters)
         except sqlite3.DatabaseError as error:
             self.failure = f"cannot write {self.path}: {error}"
+            if corruption.is_corruption(error):
+                with suppress(OSError):
+                    corruption.suspicion(self.path).touch()
             # Each try writes the whole backlog, and must not keep the enforcer from its deadlines.
             self._rest_until = time.monotonic() + max((time.monotonic() - started) * 50, 0.25)
             return False

@@ -1,5 +1,6 @@
 """What a restarted daemon needs to take a sandbox back."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -34,7 +35,8 @@ class PodRecord(BaseModel):
     probed_from: tuple[IPvAnyAddress, ...] = ()
 
 
-class Control(BaseModel):
+@dataclass(frozen=True, slots=True)
+class Control:
     state: Literal["enforced", "observed", "unavailable"]
     limit: float | None = None
     level: float | None = None

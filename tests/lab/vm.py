@@ -17,6 +17,9 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 CACHE = CHECKOUT / ".cache" / "vm"
+# Such as 6.12, for Debian's linux-image-6.12-amd64.
+SERIES = os.environ.get("VM_KERNEL", "")
+KERNEL = CACHE / f"kernel{SERIES}"
 MARKER = Path("/etc/quotad-test-vm")
 SCRATCH = Path("/scratch")
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c", "ext4")
@@ -55,6 +58,7 @@ OOMPolicy=continue
 JOB = """exec >/dev/hvc0 2>&1
 stty -F /dev/hvc0 -onlcr
 export HOME=/root LANG=C.UTF-8 PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 TMPDIR={scratch}
+export VM_KERNEL={series}
 cd {directory}
 {command}
 echo $? > /exchange/status
@@ -73,7 +77,8 @@ def output_of(*command, **options):
 
 def kernel_packages():
     """The distribution's current kernel. Ubuntu keeps its modules in packages of their own."""
-    wanted = "linux-image-generic" if "ID=ubuntu" in Path("/etc/os-release").read_text() else "linux-image-amd64"
+    flavour = "generic" if "ID=ubuntu" in Path("/etc/os-release").read_text() else "amd64"
+    wanted = "-".join(filter(None, ["linux-image", SERIES, flavour]))
     release = re.search(r"Depends: linux-image-(\d\S+)", output_of("apt-cache", "depends", wanted))[1]
     known = output_of("apt-cache", "pkgnames", "linux-").split()
     return [name for part in ("image", "modules", "modules-extra") if (name := f"linux-{part}-{release}") in known]
@@ -81,7 +86,7 @@ def kernel_packages():
 
 def unpacked_kernel():
     """The kernel image and its modules' folder. The package is unpacked, not installed."""
-    root = CACHE / "kernel"
+    root = KERNEL
     if not root.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
@@ -105,9 +110,7 @@ def build_initramfs(folder, init, module_names, programs=()):
     (tree / "bin").mkdir()
     for program in ("/bin/busybox", *programs):
         shutil.copy(program, tree / "bin")
-    plan = output_of(
-        "/sbin/modprobe", "-d", CACHE / "kernel", "-S", modules.name, "--show-depends", "-a", *module_names
-    )
+    plan = output_of("/sbin/modprobe", "-d", KERNEL, "-S", modules.name, "--show-depends", "-a", *module_names)
     for number, path in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))):
         unpack = {".xz": "xzcat", ".zst": "zstdcat"}.get(Path(path).suffix, "cat")
         (tree / f"modules/{number:02}.ko").write_bytes(subprocess.check_output([unpack, path]))
@@ -137,7 +140,9 @@ def prepare_boot(folder, command):
     compileall.compile_dir(CHECKOUT / "quotad", quiet=1)
     init = INIT.format(release=modules.name, modules=modules.resolve(), marker=MARKER)
     (folder / "job.service").write_text(SERVICE)
-    job = JOB.format(directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH)
+    job = JOB.format(
+        directory=shlex.quote(str(Path.cwd())), command=shlex.join(map(str, command)), scratch=SCRATCH, series=SERIES
+    )
     (folder / "job.sh").write_text(job)
     build_disk(folder / "scratch.img")
     return [
