@@ -8,6 +8,7 @@ is ready, and otherwise the reason why it could not start. With no argument it o
 import asyncio
 import dataclasses
 import json
+import os
 import shutil
 import sys
 import time
@@ -30,6 +31,8 @@ _STANDING_ALONE: dict[str, object] = {
     "drill_every": None,
     "kubernetes": None,
     "page": None,
+    # Each daemon's rules confine its edge by user, and would otherwise confine the node's own edge too.
+    "edge_uid": 0x7100_0000 + os.getpid(),
 }
 _TERMINATE = {"action": "terminate"}
 

@@ -15,7 +15,7 @@ from tests.lab.world import PRIVATE, eventually, sh, sysctl
 NETWORK_GUARDS = {"network.allow_private", "network.allow", "limits.bandwidth"}
 NETWORK_GUARDS |= {"budgets.network_sent", "budgets.connections"}
 ALWAYS_THERE = NETWORK_GUARDS | {"budgets.cpu_time", "budgets.wall_time"}
-ALWAYS_THERE |= {"breaker.action: pause", "breaker.action: terminate"}
+ALWAYS_THERE |= {"breaker.action: pause", "breaker.action: terminate", "tools"}
 
 
 def drill(daemon):

@@ -32,14 +32,15 @@ def edge_of(daemon):
 
 def test_the_edge_has_no_privileges_and_cannot_reach_private_addresses(daemon, receiver):
     edge = edge_of(daemon)
-    assert set(edge.uids()) == {60901}
+    assert set(edge.uids()) == {daemon.edge_uid}
     assert sh(f"grep -c '^Cap.*0000000000000000' /proc/{edge.pid}/status") == "5\n"
 
     def reaches(uid, address):
         command = ["setpriv", f"--reuid={uid}", "bash", "-c", f"echo > /dev/tcp/{address}/{receiver.port}"]
         return subprocess.run(command, capture_output=True).returncode == 0
 
-    assert [reaches(60902, PRIVATE[4]), reaches(60901, PUBLIC[4]), reaches(60901, PRIVATE[4])] == [True, True, False]
+    uid = daemon.edge_uid
+    assert [reaches(60902, PRIVATE[4]), reaches(uid, PUBLIC[4]), reaches(uid, PRIVATE[4])] == [True, True, False]
 
 
 def test_only_held_sandboxes_can_talk_to_the_edge(daemon, new_box):
@@ -47,7 +48,7 @@ def test_only_held_sandboxes_can_talk_to_the_edge(daemon, new_box):
     for address, port in listening:
         with pytest.raises(TimeoutError):
             connect(new_box(), address, port, seconds=0.2)
-    assert len(listening) == 2
+    assert len(listening) == 3
 
 
 def test_one_sandbox_cannot_take_all_the_connections(daemon, session, new_box, site, closing):

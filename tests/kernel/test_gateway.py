@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -13,7 +14,7 @@ from genai_prices import Usage, calc_price
 
 from quotad.edge import front
 from quotad.errors import Refused
-from tests.lab.daemon import Daemon
+from tests.lab.daemon import QUOTAD, Daemon, shared_folder
 from tests.lab.providers import KEY, Caller, Provider
 from tests.lab.traffic import stops_growing, try_connect
 from tests.lab.world import PRIVATE, eventually
@@ -412,3 +413,13 @@ def test_a_rotated_key_is_used_without_a_restart(own_daemon, provider, box, tmp_
     key.write_text(KEY)
     eventually(lambda: time.sleep(0.2) or caller.dime().code == "ok", 10)
     assert "declare no upstream claude" in daemon.run("undeclared", "true", gateway=ALL).stderr
+
+
+def test_a_command_with_a_private_daemon_leaves_the_nodes_gateway_alone(daemon, hold, provider):
+    caller = hold()
+    env = daemon.env | {"QUOTAD_UPSTREAMS": "{}"}
+    (folder := shared_folder()).joinpath("policy.yaml").write_text("version: 1\nprofiles: [{name: a}]")
+    command = [QUOTAD, "run", "--policy", folder / "policy.yaml", "--", "sh", "-c", "echo held; read line"]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as alone:
+        assert alone.stdout.readline() == b"held\n"
+        assert caller.dime().status == 200

@@ -1,6 +1,7 @@
 """A real `quotad serve`, with state of its own."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from tests.lab.world import METADATA, PRIVATE, RESOLVER, eventually, patient
 QUOTAD = str(Path(sys.executable).with_name("quotad"))
 # A profile that `provoke` trips.
 HAIR_TRIGGER = {"budgets": {"connections": 0}}
+_edge_uids = itertools.count(61000)
 
 
 def provoke(box):
@@ -43,6 +45,8 @@ class Daemon:
             "drill_every": "off",
             "node_name": "node-1",
             "resolvers": RESOLVER,
+            # Daemons that share a node must not share it.
+            "edge_uid": next(_edge_uids),
             "extra_metadata_addresses": ",".join(METADATA.values()),
             **settings,
         }
@@ -50,6 +54,7 @@ class Daemon:
             f"QUOTAD_{key.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
             for key, value in settings.items()
         }
+        self.edge_uid = settings["edge_uid"]
         self.state_dir = Path(settings["state_dir"])
         self.instance = hashlib.sha256(bytes(self.state_dir)).hexdigest()[:8]
         self.table = f"quotad_{self.instance}"

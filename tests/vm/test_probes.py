@@ -1,7 +1,5 @@
-"""What needs a kernel with fentry and every controller: file_burst, and a drill of every guard."""
+"""What needs a kernel with fentry and every controller: file_burst, and sustained_cpu under a limit."""
 
-from tests.kernel.test_drill import drill
-from tests.lab.daemon import shared_folder
 from tests.lab.world import sh
 
 
@@ -26,11 +24,3 @@ def test_sustained_cpu_goes_by_what_the_sandbox_is_allowed(daemon, session, box)
     daemon.attach(session, box, limits={"cpu": "200m"}, signals=signals)
     box.spawn("while :; do :; done")
     assert daemon.wait_for_trip(session)["rule"] == "signals.sustained_cpu"
-
-
-def test_the_drill_fires_every_guard(own_daemon):
-    folder = shared_folder()
-    sh("mkfs.ext4 -q -O project,quota image 64M && mkdir disk && mount -o loop,prjquota image disk", cwd=folder)
-    results = drill(own_daemon(drill_folder=folder / "disk").start())
-    sh("umount -l disk", cwd=folder)
-    assert results.keys() == {"fired", "read back"}, results
