@@ -13,7 +13,7 @@ from quotad.kernel import pool
 from quotad.kernel.activity import Activity
 from quotad.kernel.firewall import Firewall, Guard
 from quotad.kernel.layout import ADDRESSES_PER_LINK
-from quotad.kernel.links import Link
+from quotad.kernel.links import Link, forget_neighbours
 from quotad.kernel.meter import Account, Meter
 from quotad.kernel.nftables import NftablesError
 from quotad.kernel.ruleset import EdgeEndpoint
@@ -125,6 +125,8 @@ class Network:
                 self.meter.attach_filters(link.ifindex)
             self.firewall.update(guards)
             self._hold_links(entries)
+            for link, *_ in entries if only else ():
+                forget_neighbours(link)
 
         try:
             await self.worker(apply)

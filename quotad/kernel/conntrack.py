@@ -11,12 +11,14 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from quotad.policy.addresses import Address
 
-# Each filtered dump walks the kernel's whole table, so past this many addresses one plain dump is quicker.
-_MOST_FILTERED = 16
+# Each dump walks all the kernel's buckets, and a filter takes two for an address: as slow as parsing this many.
+_FLOWS_PER_ADDRESS = 100
 
 
 def _flows_of(table: Any, family: int, addresses: set[str]) -> list[Any]:
-    if len(addresses) > _MOST_FILTERED:
+    if not (count := table.count()):
+        return []
+    if count < len(addresses) * _FLOWS_PER_ADDRESS:
         return [each for each in table.dump_entries() if {each.tuple_orig.saddr, each.tuple_reply.saddr} & addresses]
     return [
         entry

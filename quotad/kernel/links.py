@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from socket import AF_INET, AF_INET6
 from typing import Any
 
 from pydantic import BaseModel, IPvAnyAddress
@@ -101,6 +102,14 @@ def host_side(**which: int | str) -> dict[str, Any] | None:
         "bridge_mac": master.get("address") if master else "",
         "peer_namespace": message.get("link_netnsid"),
     }
+
+
+def forget_neighbours(link: Link) -> None:
+    """A held sandbox's own ARP never reaches the node, which would go on using the address's last owner's MAC."""
+    for address in link.addresses if link.bridge else ():
+        with suppress(NetlinkError):
+            family = AF_INET if address.version == 4 else AF_INET6
+            node_routes().neigh("del", ifindex=link.bridge, dst=str(address), family=family)
 
 
 def has_carrier(ifindex: int) -> bool:

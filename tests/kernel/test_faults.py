@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -49,7 +50,8 @@ def test_sessions_that_come_and_go_leave_nothing_behind(own_daemon):
     come_and_go(daemon, "job", 16)
     before = leftovers(daemon)
     come_and_go(daemon, "job", 100)
-    eventually(lambda: all(count <= before[name] for name, count in leftovers(daemon).items()))
+    time.sleep(0.5)
+    assert {name: count for name, count in leftovers(daemon).items() if count > before[name]} == {}, before
 
 
 @pytest.mark.parametrize("damaged_from", [0, 8192], ids=["header", "pages"])

@@ -44,8 +44,10 @@ def leftovers(daemon):
     maps, enforcer = Pins(Path("/sys/fs/bpf"), daemon.instance).maps, psutil.Process(daemon.process.pid)
     slots = [Slots(maps / "accounts", layout.Account), Slots(maps / "activities", layout.Activity)]
     entries = _keys(maps / "links", ctypes.c_uint32) + _keys(maps / "cgroups", ctypes.c_uint64)
+    # SQLite keeps a descriptor for as many readers as it has ever had at once.
+    databases = sum(".db" in each.path for each in enforcer.open_files())
     return {
-        "descriptors": sum(each.num_fds() for each in (enforcer, *enforcer.children())),
+        "descriptors": sum(each.num_fds() for each in (enforcer, *enforcer.children())) - databases,
         "map entries": entries + sum(len(list(each.take_unclaimed())) for each in slots),
         "words of rules": len(sh(f"nft list table inet {daemon.table}").split()),
         "links": len(socket.if_nameindex()),

@@ -40,14 +40,16 @@ class Agent:
         siege.daemon.client.add_credential(self.name, "issuer", f"credential-of-{self.name};")
         box.spawn("for _ in $(seq 100000); do sleep 0.1; done")
         self._pays = siege.random.random() < 0.5
-        self._thread = threading.Thread(target=self._keep_trying)
+        self._thread = threading.Thread(target=self._keep_trying, daemon=True)
         self._thread.start()
 
     def _attach(self):
-        with suppress(Refused, NoDaemon, OSError):
+        try:
             self._siege.daemon.client.attach(self.name, profile="job", **self.box.target)
             return Caller(self.box)
-        return time.sleep(0.1)
+        except (Refused, NoDaemon, OSError) as error:
+            print(f"({self.name}: {error})")
+            return time.sleep(0.2)
 
     def _keep_trying(self):
         siege = self._siege
