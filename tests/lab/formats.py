@@ -71,7 +71,7 @@ def main(folder):
             with closing(sqlite3.connect(path)) as database:
                 version = "PRAGMA user_version = {};".format(*database.execute("PRAGMA user_version").fetchone())
                 text = "\n".join([*database.iterdump(), version, ""])
-                (folder / f"{path.stem}.sql").write_text(text.replace(str(daemon.folder), "/etc/quotad"))
+                (folder / f"{path.stem}.sql").write_text(text)
         (folder / "pins.json").write_text(json.dumps(pin_layout(daemon), indent=1) + "\n")
 
 

@@ -5,16 +5,16 @@ CREATE TABLE quotad_holdings (
         purse TEXT NOT NULL, node TEXT NOT NULL, period TEXT NOT NULL, spent TEXT NOT NULL, reserved TEXT NOT NULL,
         ceiling TEXT NOT NULL, short INTEGER NOT NULL, at DOUBLE PRECISION NOT NULL, PRIMARY KEY (purse, node)
     );
-INSERT INTO "quotad_holdings" VALUES('["", "job", "", "api_calls"]','node-1 eef442a0','','1','0','1',0,1.79907783516321825986e+09);
-INSERT INTO "quotad_holdings" VALUES('["", "job", "", "api_usd"]','node-1 eef442a0','','0.1000','0.0000','0.406250',0,1.79907783516321825986e+09);
-INSERT INTO "quotad_holdings" VALUES('["", "job", "", "tool_calls"]','node-1 eef442a0','','0','0','0',0,1.79907783437653565408e+09);
-INSERT INTO "quotad_holdings" VALUES('["profile", "job", "2027-01", "api_calls"]','node-1 eef442a0','2027-01','1','0','1',0,1.79907783516321825986e+09);
-INSERT INTO "quotad_holdings" VALUES('["profile", "job", "2027-01", "api_usd"]','node-1 eef442a0','2027-01','0.1000','0.0000','6.343750',0,1.79907783516321825986e+09);
+INSERT INTO "quotad_holdings" VALUES('["", "job", "", "api_calls"]','node-1 bde75652','','1','0','1',0,1.79907790702849960324e+09);
+INSERT INTO "quotad_holdings" VALUES('["", "job", "", "api_usd"]','node-1 bde75652','','0.1000','0.0000','0.406250',0,1.79907790702849960324e+09);
+INSERT INTO "quotad_holdings" VALUES('["", "job", "", "tool_calls"]','node-1 bde75652','','0','0','0',0,1.79907790632368779189e+09);
+INSERT INTO "quotad_holdings" VALUES('["profile", "job", "2027-01", "api_calls"]','node-1 bde75652','2027-01','1','0','1',0,1.79907790702849960324e+09);
+INSERT INTO "quotad_holdings" VALUES('["profile", "job", "2027-01", "api_usd"]','node-1 bde75652','2027-01','0.1000','0.0000','6.343750',0,1.79907790702849960324e+09);
 CREATE TABLE quotad_proposals (
         id TEXT PRIMARY KEY, session TEXT NOT NULL, subject TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
         state TEXT NOT NULL, data TEXT NOT NULL
     );
-INSERT INTO "quotad_proposals" VALUES('042aa160305410c1e9f1','job','',1.79907783439109945295e+09,'pending','{"id":"042aa160305410c1e9f1","session":"job","intent":"{\"action\":\"refund\",\"nonce\":\"fdb5e74528ed3ca3\",\"parameters\":{\"amount\":80,\"order\":\"1041\",\"recipient\":\"customer@example.org\"},\"session\":\"job\"}","reason":"The customer was charged twice.","source":"","verdict":"escalate","ruling":"it cannot be undone","state":"pending","node":"node-1 eef442a0","created_at":1799077834.3910995,"expires_at":1799081434.3910995,"subject":"","grant":null,"decided_by":null,"outcome":null}');
+INSERT INTO "quotad_proposals" VALUES('d9859bb726554c36b1fa','job','',1.79907790634762358664e+09,'pending','{"id":"d9859bb726554c36b1fa","session":"job","intent":"{\"action\":\"refund\",\"nonce\":\"aa4262772ea8d130\",\"parameters\":{\"amount\":80,\"order\":\"1041\",\"recipient\":\"customer@example.org\"},\"session\":\"job\"}","reason":"The customer was charged twice.","source":"","verdict":"escalate","ruling":"it cannot be undone","state":"pending","node":"node-1 bde75652","created_at":1799077906.3476236,"expires_at":1799081506.3476236,"subject":"","grant":null,"decided_by":null,"outcome":null}');
 CREATE TABLE quotad_sessions (
         id TEXT PRIMARY KEY, serial INTEGER NOT NULL, state TEXT NOT NULL, at DOUBLE PRECISION NOT NULL,
         data TEXT NOT NULL
