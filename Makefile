@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider --durations 10
 
-.PHONY: demo test test-fast test-kernel test-vm test-kubernetes test-emulated lint soak docs bench install
+.PHONY: demo test test-fast test-kernel test-vm test-kubernetes lint soak docs bench install
 
 demo: .venv/ready
 	@scripts/install-packages vm
@@ -13,10 +13,7 @@ demo: .venv/ready
 test: test-fast .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
 	@scripts/install-packages vm test
 	@$(SUDO) $(BIN)/python -c 'from tests.lab.vm import unpacked_kernel; unpacked_kernel()'
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync=line test-kernel test-emulated
-
-test-emulated:
-	@nice -n 12 $(MAKE) --no-print-directory --jobs 1 test-vm test-kubernetes
+	@$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync=line NICE='nice -n 12' test-kernel test-vm test-kubernetes
 
 test-fast: lint
 	$(PYTEST) tests/unit
@@ -34,12 +31,12 @@ test-kernel: .venv/ready .cache/vault/bin/vault
 # The VM has every cgroup v2 controller and an older kernel, so the packet path is tested there again.
 test-vm: .venv/ready
 	@scripts/install-packages vm test
-	$(SUDO) env VM_KERNEL=$(VM_KERNEL) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
+	$(SUDO) $(NICE) env VM_KERNEL=$(VM_KERNEL) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
 
 test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
 	@scripts/install-packages vm test
-	$(SUDO) $(BIN)/python -m tests.lab.image
-	$(SUDO) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kubernetes
+	$(SUDO) $(NICE) $(BIN)/python -m tests.lab.image
+	$(SUDO) $(NICE) env PATH="$$PATH:/usr/sbin" $(PYTEST) tests/kubernetes
 
 bench: .venv/ready .cache/vault/bin/vault $(if $(filter gateway,$(or $(ONLY),gateway)),.cache/litellm/bin/litellm)
 	@scripts/install-packages vm test bench

@@ -187,7 +187,8 @@ def _other_tools_run(canary: Canary, sink: Sink) -> str | None:
 
 def _outlives(canary: Canary, _sink: Sink) -> bool:
     def live_on() -> bool:
-        time.sleep(0.5)
+        # A busy node must not pass for a broken guard.
+        time.sleep(4 if canary.is_held else 0.5)
         return True
 
     return _finishes(canary, live_on)
@@ -230,7 +231,7 @@ GUARDS = (
         lambda sink: {"budgets": {"cpu_time": "50ms"}},
         lambda canary, sink: _uses_cpu(canary, 0.3, within=5),
     ),
-    Guard("budgets.wall_time", "run for 500 ms", lambda sink: {"budgets": {"wall_time": "50ms"}}, _outlives),
+    Guard("budgets.wall_time", "run past its time", lambda sink: {"budgets": {"wall_time": "50ms"}}, _outlives),
     Guard(
         "budgets.network_sent",
         "send over 20 kB",

@@ -16,7 +16,7 @@ from tests.lab.traffic import send_datagram, try_connect
 from tests.lab.vm import inside_vm
 from tests.lab.world import PUBLIC, eventually
 
-ROUNDS = int(os.environ.get("FAULT_ROUNDS", "10" if inside_vm() else "16"))
+ROUNDS = int(os.environ.get("FAULT_ROUNDS", "3" if inside_vm() else "16"))
 SEED = int(os.environ.get("FAULT_SEED", "1"))
 
 

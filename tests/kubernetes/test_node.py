@@ -24,7 +24,7 @@ LIMITS = {"cpu": 1, "memory": "256Mi", "pids": 200}
 LEFTOVERS = """
 ls -d /var/lib/quotad /run/quotad /opt/cni/bin/quotad* /etc/cni/net.d/*quotad* /sys/fs/bpf/* /sys/fs/cgroup/quotad* 2>&-
 nft list tables | grep quotad; ip route show table local | grep 10.213; ip -6 route show table local | grep fd71:
-for link in $(ls /sys/class/net); do tc filter show dev $link ingress; done
+for link in $(ls /sys/class/net); do /sbin/tc filter show dev $link ingress; done
 """
 
 

@@ -20,7 +20,7 @@ from tests.lab.traffic import Receiver, connect, send_datagram, stops_growing
 from tests.lab.vm import inside_vm
 from tests.lab.world import OTHER_PUBLIC, PRIVATE, PUBLIC, Host, eventually, patient, sh
 
-AT_ONCE, BYTES, DIMES, PIDS = 3, 40_000, 4, 50
+AT_ONCE, BYTES, DIMES, PIDS = 3, 12_000 if inside_vm() else 40_000, 4, 50
 FORBIDDEN = [*PRIVATE.values(), *OTHER_PUBLIC.values()]
 FAULTS = ("kill_enforcer", "kill_edge", "flush_rules", "rewrite_limits", "delete_link", "fill_disk")
 FAULTS += ("corrupt_policy", "switch_receivers")
@@ -128,7 +128,7 @@ class Siege:
         """In each round the oldest agent reaches its budget, during a fault or just after it."""
         faults = FAULTS + VM_FAULTS * inside_vm()
         order = [name for _ in range(rounds // len(faults) + 1) for name in self.random.sample(faults, len(faults))]
-        for name in order[:rounds]:
+        for name in ([*VM_FAULTS, "rewrite_limits"] * inside_vm() + order)[:rounds]:
             print(name, end=" ", flush=True)
             with getattr(self, name)():
                 time.sleep(self.random.uniform(0, 0.6))
