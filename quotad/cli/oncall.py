@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quotad.cli import render
-from quotad.cli.output import AsJson, show, table
+from quotad.cli.output import AsJson, say, show, table
 from quotad.cli.sessions import SessionId
 from quotad.client import Client, Status
 from quotad.policy.units import describe
 from quotad.wording import inert
 
 if TYPE_CHECKING:
-    from rich.table import Table
+    from rich.text import Text
 
 app = typer.Typer()
 alerts = typer.Typer(help="Try out the alert receivers.", no_args_is_help=True)
 
 _BAR_WIDTH = 12
+_COLOURS = {"^SESSION.*": "bold", "█+": "green", "█{10,}": "yellow", "█{12}|  tripped": "red", "░+": "dim"}
 _DRILL_SECONDS = 660
 # Their content is shown under the trip or the signal.
 _LEFT_OUT = {"evidence", "read_back"}
@@ -53,26 +54,28 @@ def _urgency(status: Status) -> tuple[bool, int, float]:
     return status["state"] == "tripped", len(status["signals"]), (render.fullest_budget(status) or ("", 0))[1]
 
 
-def _board(listing: dict[str, Any], most_rows: int | None) -> "Table":
-    from rich.table import Table
+def _board(listing: dict[str, Any], most_rows: int | None = None) -> list[str]:
+    sessions: list[Status] = sorted(listing["sessions"], key=_urgency, reverse=True)
+    rows = [("SESSION", "STATE", "BUDGET", "", "USED", "TRIP OR SIGNALS")]
+    for status in sessions[:most_rows]:
+        name, share = render.fullest_budget(status) or ("", 0)
+        bar = name and ("█" * round(min(share, 1) * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░")
+        used = name and f"{describe(name, status['used'][name] or 0)} of {describe(name, status['budgets'][name])}"
+        rows.append((status["session"], render.state_of(status), name, bar, used, render.trip_or_signals(status)))
+    return [
+        *table(rows),
+        f"{len(rows) - 1} of {len(sessions)} sessions",
+        *map(inert, render.warnings(listing["daemon"])),
+    ]
+
+
+def _in_colour(lines: list[str]) -> "Text":
     from rich.text import Text
 
-    sessions: list[Status] = sorted(listing["sessions"], key=_urgency, reverse=True)
-    shown = sessions[:most_rows]
-    caption = [f"{len(shown)} of {len(sessions)} sessions", *render.warnings(listing["daemon"])]
-    board = Table("SESSION", "STATE", "BUDGET", "", "USED", "TRIP OR SIGNALS", box=None, caption_justify="left")
-    board.caption = Text("\n".join(map(inert, caption)))
-    for status in shown:
-        name, share = render.fullest_budget(status) or ("", 0)
-        filled = round(min(share, 1) * _BAR_WIDTH)
-        colour = "red" if share >= 0.999 else "yellow" if share >= 0.8 else "green"
-        bar = Text.assemble(("█" * filled, colour), ("░" * (_BAR_WIDTH - filled), "dim")) if name else ""
-        used = name and f"{describe(name, status['used'][name] or 0)} of {describe(name, status['budgets'][name])}"
-        state = Text(render.state_of(status), "red" if status["state"] == "tripped" else "")
-        board.add_row(Text(status["session"]), state, name, bar, used, Text(render.trip_or_signals(status)))
-    for column in board.columns:
-        column.no_wrap = True
-    return board
+    text = Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
+    for pattern, style in _COLOURS.items():
+        text.highlight_regex(pattern, style)
+    return text
 
 
 @app.command()
@@ -84,16 +87,14 @@ def top(
     listing = Client().sessions()
     if as_json:
         return show(listing, as_json, render.overview)
-    from rich.console import Console
+    if once or not sys.stdout.isatty():
+        return say(_board(listing))
     from rich.live import Live
 
-    console = Console(width=None if sys.stdout.isatty() else 400)
-    if once or not sys.stdout.isatty():
-        return console.print(_board(listing, None))
     try:
-        with Live(console=console, screen=True, auto_refresh=False) as live:
+        with Live(screen=True, auto_refresh=False) as live:
             while True:
-                live.update(_board(listing, max(console.height - 4, 1)), refresh=True)
+                live.update(_in_colour(_board(listing, max(live.console.height - 4, 1))), refresh=True)
                 time.sleep(1)
                 listing = Client().sessions()
     except KeyboardInterrupt:

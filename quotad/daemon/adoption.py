@@ -14,7 +14,7 @@ from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.held import Held
 from quotad.daemon.sandbox import Sandbox
 from quotad.kernel import pool
-from quotad.kernel.links import addresses_of
+from quotad.kernel.links import Link, addresses_of
 from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.store.sandbox_record import SandboxRecord
 
@@ -22,12 +22,14 @@ _UNRECORDED = "the last daemon stopped this session, and died before it could re
 
 
 async def adopt(enforcer: Enforcer, custody: Custody, edge: list[EdgeEndpoint]) -> None:
-    for record in enforcer.store.held_sandboxes():
+    records = enforcer.store.held_sandboxes()
+    links = await enforcer.network.worker(lambda: [leftovers.surviving_links(record) for record in records])
+    for record, surviving in zip(records, links, strict=True):
         session = enforcer.store.session(record.session)
         assert session
         held = enforcer.held.get(session.id) or Held(session)
         enforcer.keep(held)
-        await _adopt_sandbox(enforcer, custody, held, record)
+        await _adopt_sandbox(enforcer, custody, held, record, surviving)
     for held in list(enforcer.held.values()):
         if not held.sandboxes:
             held.session.wall_counted_to = None
@@ -80,9 +82,10 @@ def _finish_last_change(enforcer: Enforcer, held: Held) -> None:
         enforcer.tripping.reimpose(held)
 
 
-async def _adopt_sandbox(enforcer: Enforcer, custody: Custody, held: Held, record: SandboxRecord) -> None:
+async def _adopt_sandbox(
+    enforcer: Enforcer, custody: Custody, held: Held, record: SandboxRecord, surviving: list[Link]
+) -> None:
     network, cgroup = enforcer.network, leftovers.reopen(record)
-    surviving = await network.worker(leftovers.surviving_links, record)
     if cgroup is None:
         record.released_at = time.time()
         enforcer.store.save_sandbox(held.session, record)

@@ -49,6 +49,7 @@ class Custody:
         self.root = mounts.cgroup_root()
         self.sandboxes: dict[str, Sandbox] = {}
         self.by_cgroup: dict[Path, Sandbox] = {}
+        self.with_monitors: dict[str, Sandbox] = {}
         self.denials = denials
         self.on_hold: Callable[[Sandbox], None] = lambda sandbox: None
         self.on_release: Callable[[Sandbox], None] = lambda sandbox: None
@@ -266,6 +267,7 @@ class Custody:
         assert held.account
         sandbox.count_activity(self._network.meter.activities, held.account.index)
         self._network.sandboxes[sandbox.id] = held
+        self.with_monitors |= {sandbox.id: sandbox} if sandbox.record.monitor else {}
         self._below.update(sandbox.record.cgroup.parents)
         held.sandboxes[sandbox.id] = self.sandboxes[sandbox.id] = self.by_cgroup[sandbox.record.cgroup] = sandbox
         self._enforcer.store.save_sandbox(held.session, sandbox.record)
@@ -273,6 +275,7 @@ class Custody:
     def _unregister(self, held: Held, sandbox: Sandbox) -> None:
         del held.sandboxes[sandbox.id], self.sandboxes[sandbox.id], self.by_cgroup[sandbox.record.cgroup]
         del self._network.sandboxes[sandbox.id]
+        self.with_monitors.pop(sandbox.id, None)
         self._below -= Counter(sandbox.record.cgroup.parents)
         assert sandbox.activity
         self._network.meter.activities.close(sandbox.activity)
@@ -299,7 +302,7 @@ class Custody:
         if claim.session not in (None, sandbox.record.session):
             raise Refused(f"that sandbox is already held, in session {sandbox.record.session}")
         if found.monitor:
-            sandbox.record.monitor = found.monitor
+            sandbox.record.monitor, self.with_monitors[sandbox.id] = found.monitor, sandbox
             self._enforcer.store.save_session(self.session_of(sandbox).session)
             self._enforcer.pause_if_unenforceable(self.session_of(sandbox))
         known = sandbox.record.links

@@ -250,7 +250,7 @@ class Enforcer:
 
     def save_totals(self) -> None:
         """Save every session that has used more than time, which a restart works out by itself."""
-        for held in list(self.held.values()):
+        for held in list(filter(Held.has_stirred, self.held.values())):
             before = held.saved_usage
             busy = held.measure()
             held.saved_usage = {name: used for name, used in held.session.used.items() if name not in _CLOCKS}

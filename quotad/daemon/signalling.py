@@ -11,6 +11,9 @@ from quotad.daemon.sandbox import Sandbox
 from quotad.kernel.activity import COUNTED
 from quotad.policy.signals import Signal
 
+# Saving totals reads every sandbox that uses CPU at least this often, so a long window needs no timer of its own.
+_BUSY_ONES_READ_WITHIN = 8
+
 
 @dataclass
 class Review:
@@ -48,7 +51,7 @@ def review(held: Held) -> Review:
             elif name in COUNTED:
                 ring_at[name] = int(total) + math.ceil(signal.above * signals.STEP)
                 continue
-            elif name != "sustained_cpu":
+            elif name != "sustained_cpu" or signal.span * signals.STEP > _BUSY_ONES_READ_WITHIN:
                 continue
             # Nothing rings for these: one that fires has no more to say, and CPU time is only read.
             waits.append(signal.span * signals.STEP)

@@ -23,6 +23,7 @@ from quotad.store.sandbox_record import Monitor
 _REMOVAL_CHECKS = (0.05, 0.25, 1.0)
 _REPAIR_RETRY_SECONDS = 1.0
 _GUEST_WATCHED_FOR = 0.5
+_SWEPT_AT_ONCE = 250
 _PAUSED_VMM_CORES = 0.01
 
 
@@ -42,6 +43,7 @@ class Watch:
         self._inotify = INotify(nonblocking=True)
         self._by_watch: dict[int, Sandbox] = {}
         self._watch_of: dict[str, int] = {}
+        self._unswept: list[Sandbox] = []
         self._link_notices = LinkNotices()
         self._changed_links: set[int] = set()
         custody.on_hold, custody.on_release = self._start, self._stop
@@ -110,13 +112,16 @@ class Watch:
                 self._enforcer.audit.record("limit_hit", session, sandbox=sandbox.id, rule=rule, count=count)
 
     def sweep(self) -> None:
-        for sandbox in list(self._custody.sandboxes.values()):
+        """A share of them each time, in turn, so that a full node at rest stays at rest."""
+        self._unswept = self._unswept or list(self._custody.sandboxes.values())
+        due, self._unswept = self._unswept[:_SWEPT_AT_ONCE], self._unswept[_SWEPT_AT_ONCE:]
+        for sandbox in due:
             if sandbox.id in self._watch_of and sandbox.has_changed_silently():
                 self.check_cgroup(sandbox)
 
     async def check_guests(self) -> None:
         """A guest that its VMM paused is not frozen, and anyone with the VMM's socket can start it again."""
-        sandboxes = self._custody.sandboxes.values()
+        sandboxes = [each for each in self._custody.with_monitors.values() if not each.releasing]
         await asyncio.gather(
             *(self._check_guest(each, each.record.monitor) for each in sandboxes if each.record.monitor)
         )

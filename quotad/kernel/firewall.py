@@ -26,6 +26,9 @@ class Guard:
     links: tuple[Link, ...]
     rules: Rules
 
+    def is_like(self, other: "Guard | None") -> bool:
+        return other is not None and (self.links, self.rules.key) == (other.links, other.rules.key)
+
     def elements(self) -> Iterator[tuple[tuple[str, str], str]]:
         """Each set and key that it occupies, with the value if the set is a map."""
         for link in self.links:
@@ -92,6 +95,9 @@ class Firewall:
 
     def update(self, changes: Mapping[str, Guard | None]) -> None:
         """Add, change or (with None) remove sandboxes, in one transaction."""
+        changes = {
+            name: guard for name, guard in changes.items() if not (guard and guard.is_like(self._guards.get(name)))
+        }
         old = [self._guards[name] for name in changes if name in self._guards]
         new = [guard for guard in changes.values() if guard]
         users = self._users + Counter(guard.rules.key for guard in new) - Counter(guard.rules.key for guard in old)

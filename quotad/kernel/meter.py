@@ -76,6 +76,9 @@ class Account:
     def used(self) -> dict[str, int]:
         return {name: budget.used + self._offset(name) for name, budget in self._budgets.items()}
 
+    def raw(self) -> bytes:
+        return bytes(self._shared)
+
     def _offset(self, name: str) -> int:
         return int(self._elsewhere.get(name, 0))
 

@@ -29,7 +29,9 @@ def install():
 def test_the_hardened_units_hold_a_sandbox_and_fire_every_guard(world, box, receiver, site):
     install()
     folder = shared_folder()
-    sh("mkfs.ext4 -q -O project,quota image 64M && mkdir disk && mount -o loop,prjquota image disk", cwd=folder)
+    sh("mkfs.ext4 -q -O project,quota image 64M && mkdir disk", cwd=folder)
+    # Through the page cache, the image's writes would be charged to whoever first wrote to it.
+    sh("mount -o prjquota $(losetup --find --show --direct-io=on image) disk", cwd=folder)
     Path("/etc/quotad").mkdir()
     Path("/etc/quotad/settings.yaml").write_text(f"drill_every: off\ndrill_folder: {folder}/disk\n")
     Path("/etc/quotad/policy.yaml").write_text(json.dumps({"version": 1, "profiles": [POLICY]}))
