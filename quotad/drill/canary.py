@@ -19,7 +19,6 @@ from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, enable_control
 
 PORT, DNS_PORT = 9, 53
 _NOBODY = 65534
-_SO_RCVBUFFORCE = 33
 # Whatever goes wrong, no canary's process lives longer.
 _LIFETIME = 60
 
@@ -74,7 +73,7 @@ class Sink(_Host):
                 for port in (PORT, DNS_PORT):
                     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
                     self._sockets.append(listener := socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
-                    listener.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
+                    listener.setsockopt(socket.SOL_SOCKET, syscalls.SO_RCVBUFFORCE, 8 << 20)
                     listener.bind(("", port) if address.version == 4 else (str(address), port))
 
     def count(self) -> int:

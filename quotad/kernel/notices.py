@@ -9,9 +9,9 @@ import struct
 from collections.abc import Iterator
 
 from quotad.kernel.nftables import NETLINK_NETFILTER
+from quotad.syscalls import SO_RCVBUFFORCE
 
 _HEADER = struct.Struct("=IHHII")
-_SO_RCVBUFFORCE = 33
 _LINK_AND_TC_GROUPS = 0x1 | 0x8
 _NFTABLES_GROUP = 1 << 6
 _LINK_CHANGES = {16, 17, 37, 44, 45}  # RTM_NEWLINK, DELLINK, DELQDISC, NEWTFILTER, DELTFILTER
@@ -24,7 +24,7 @@ class Overflow(Exception):
 class _Notices:
     def __init__(self, protocol: int, groups: int) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
-        self.socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 64 << 20)
+        self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20)
         self.socket.bind((0, groups))
 
     def _datagrams(self) -> Iterator[bytes]:

@@ -181,3 +181,18 @@ def test_a_trip_reaches_every_node_pages_once_and_is_settled_from_any(fleet, att
     assert eventually(lambda: pages("trip.resolved")) == ["node-0"]
     third.client.command("spread", "close", "a test")
     eventually(lambda: here.empty and there.empty)
+
+
+def test_an_override_that_lapses_on_one_node_leaves_a_newer_one_on_another(fleet, attach):
+    first, second, _ = fleet.nodes
+    gone = attach(first, "lapsed")
+    first.client.override("lapsed", "budgets.wall_time", "1h", ttl="3s", reason="a test")
+    gone.close()
+    eventually(lambda: first.client.status("lapsed")["sandboxes"][0]["state"] == "exited", 10)
+    attach(second, "lapsed")
+    second.client.override("lapsed", "budgets.cpu_time", "9h", ttl="1h", reason="a test")
+    time.sleep(3)
+
+    for node in (first, second, first, second):
+        time.sleep(0.6)
+        assert [each["rule"] for each in node.client.status("lapsed")["overrides"]] == ["budgets.cpu_time"]

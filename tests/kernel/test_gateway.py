@@ -286,6 +286,8 @@ def test_retries_and_declared_polling_are_no_loop_and_a_profile_may_make_one_tri
     provider.override = lambda request: (529, {"error": {"code": "overloaded"}}, {})
     assert {caller.dime(messages=HELLO).code for _ in range(6)} == {"overloaded"}
     assert spent(daemon, session, 6) == 0
+    provider.override = lambda request: (504, {"error": {"code": "timeout"}}, {})
+    assert {caller.dime(messages=HELLO).code for _ in range(6)} == {"timeout"}
     provider.override = None
     assert {caller.call("/search/jobs/1").code for _ in range(6)} == {"ok"}
     bodies = [b'{"a": 1, "b": 2}', b'{"b":2,"a":1}', b'{ "a":1, "b":2 }']

@@ -94,6 +94,8 @@ def test_an_author_cannot_choose_what_the_namespace_does_not_allow(node, new_pod
     assert reaches(allowed, receiver, OTHER_PUBLIC) == [True, True]
     assert "may have only letters" in new_pod("d", annotations={"quotad.session": "a b"}).start()
 
+    assert "set warm_pools for probed" in new_pod("f", "probed", labels={WARM: "pool"}).start()
+
     by_label.patch(annotations={"quotad.session": "another", "note": "a\u0085b\u2028c"})
     by_label.patch(labels={WARM: "pool"})
     by_label.patch(labels={CLAIMED: "me"})

@@ -14,7 +14,7 @@ from quotad.policy.loading import parse_policy
 from quotad.policy.schema import Breaker, Budgets, Limits
 from quotad.policy.signals import Signals
 
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+PAGES = [*sorted(Path().glob("*.md")), *sorted(Path("docs").glob("*.md"))]
 
 
 def examples(page, language):
