@@ -9,11 +9,11 @@ demo: .venv/ready
 	@scripts/install-packages vm
 	@$(SUDO) $(BIN)/python -m tests.lab.vm $(BIN)/python -m demo.demo
 
-# The kernel tests mostly wait, and emulation mostly computes, so they run side by side. Emulation gives way.
+# The kernel tests mostly wait, and emulation mostly computes, so two suites run at a time. Emulation gives way.
 test: test-fast .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
 	@scripts/install-packages vm test
 	@$(SUDO) $(BIN)/python -c 'from tests.lab.vm import unpacked_kernel; unpacked_kernel()'
-	@$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync=line NICE='nice -n 12' test-kernel test-vm test-kubernetes
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync=line NICE='nice -n 12' test-vm test-kernel test-kubernetes
 
 test-fast: lint
 	$(PYTEST) tests/unit

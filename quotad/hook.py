@@ -44,9 +44,9 @@ def describe(payload: bytes) -> dict[str, object]:
         raise ValueError
     command = given.get("command") or given.get("cmd") or ""
     command = " ".join(command) if isinstance(command, list) else command
-    named = [given[key] for key in _PATH_KEYS if given.get(key)]
-    paths = [path for each in named for path in (each if isinstance(each, list) else [each])]
-    paths = [path for path in paths if isinstance(path, str)]
+    named = {key: each if isinstance(each, list) else [each] for key in _PATH_KEYS if (each := given.get(key))}
+    # Some tools' `path` is a line to draw. A file's that is not text is an unknown shape, and fails below.
+    paths = [path for key, each in named.items() for path in each if isinstance(path, str) or key != "path"]
     if tool == "apply_patch":
         lines, command = (line.strip() for line in command.splitlines()), ""
         paths += [line.partition(": ")[2] for line in lines if line.startswith(_PATCH_MARKS)]

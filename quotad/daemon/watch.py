@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from inotify_simple import INotify, flags
@@ -17,7 +16,7 @@ from quotad.kernel.cgroup import CgroupGone, pids_under
 from quotad.kernel.notices import LinkNotices, Overflow
 from quotad.runtimes import monitors
 from quotad.runtimes.vmm import VmmFailure
-from quotad.store.sandbox_record import Monitor
+from quotad.store.sandbox_record import Monitor, SandboxRecord
 
 # A runtime removes a cgroup soon after it empties, and the kernel does not say when.
 _REMOVAL_CHECKS = (0.05, 0.25, 1.0)
@@ -27,9 +26,13 @@ _SWEPT_AT_ONCE = 250
 _PAUSED_VMM_CORES = 0.01
 
 
-def _is_in_namespace(cgroup: Path, namespace_id: int) -> bool:
+def _is_in_namespace(record: SandboxRecord, namespace_id: int) -> bool:
+    """Asked afresh, as the id of a namespace that has just ended goes to the next one."""
+    sides = (links.host_side(index=link.ifindex) for link in record.links)
+    if any(side and side["peer_namespace"] == namespace_id for side in sides):
+        return True
     with suppress(OSError):
-        networks = map(links.network_of, links.one_in_each_namespace(pids_under(cgroup)))
+        networks = map(links.network_of, links.one_in_each_namespace(pids_under(record.cgroup)))
         return namespace_id in map(links.namespace_id_of, networks)
     return False
 
@@ -204,9 +207,10 @@ class Watch:
             record = sandbox.record
             if any(link.bridge == ifindex and link.bridge_mac != side["host_mac"] for link in record.links):
                 await self._check_links_of(sandbox)
-            elif peer is not None and (
-                any(link.peer_namespace == peer for link in record.links)
-                or (peer in record.namespaces and await self._network.worker(_is_in_namespace, record.cgroup, peer))
+            elif (
+                peer is not None
+                and peer in (*record.namespaces, *(link.peer_namespace for link in record.links))
+                and await self._network.worker(_is_in_namespace, record, peer)
             ):
                 await self._close_stray(sandbox, ifindex, side["name"])
 

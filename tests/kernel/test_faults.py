@@ -52,6 +52,7 @@ def test_sessions_that_come_and_go_leave_nothing_behind(own_daemon):
     come_and_go(daemon, "job", 100)
     time.sleep(0.5)
     assert {name: count for name, count in leftovers(daemon).items() if count > before[name]} == {}, before
+    assert not daemon.count("link_closed")
 
 
 @pytest.mark.parametrize("damaged_from", [0, 8192], ids=["header", "pages"])
