@@ -94,6 +94,8 @@ class Watch:
             )
             if thawed or (settled and hold == "terminate" and sandbox.state != "exited"):
                 containment.impose(sandbox, session.effective, hold)
+            # systemd thaws an empty unit just before it removes it.
+            thawed = thawed and sandbox.state != "exited"
             if repaired or thawed:
                 what = sorted(repaired) + ["cgroup.freeze"] * thawed
                 self._enforcer.audit.record("repaired", session, sandbox=sandbox.id, what=", ".join(what))
