@@ -18,7 +18,7 @@ def main(names):
     known = ON_THE_HOST + IN_THE_VM + ONLY_BY_NAME
     if unknown := set(names) - set(known):
         sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(known)}")
-    names = names or [*ON_THE_HOST, *IN_THE_VM]
+    names = list(dict.fromkeys([*names, *["churn"] * ("scale" in names)])) or [*ON_THE_HOST, *IN_THE_VM]
     elsewhere = [name for name in names if name in IN_THE_VM and not inside_vm()]
     # First, because fetching the VM's kernel needs the network that the lab then leaves.
     missed = bool(elsewhere and run_in_vm([sys.executable, "-m", "bench", *elsewhere]))
