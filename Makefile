@@ -46,7 +46,7 @@ bench: .venv/ready .cache/vault/bin/vault $(if $(filter gateway,$(or $(ONLY),gat
 soak: .venv/ready .cache/vault/bin/vault
 	@scripts/install-packages vm test
 	$(SUDO) env PATH="$$PATH:/usr/sbin" FAULT_ROUNDS=$(or $(ROUNDS),600) FAULT_SEED=$(or $(SEED),$$$$) \
-		$(PYTEST) -s tests/kernel/test_faults.py
+		$(PYTEST) -s --timeout 7200 tests/kernel/test_faults.py
 
 docs: .venv/ready
 	$(BIN)/python scripts/policy-reference > docs/policy-reference.md
