@@ -58,6 +58,10 @@ def _routes_for(_thread: int) -> Any:
     return IPRoute()
 
 
+def family_of(address: Address) -> int:
+    return AF_INET if address.version == 4 else AF_INET6
+
+
 def addresses_of(links: Iterable[Link]) -> list[Address]:
     return [address for link in links for address in link.addresses]
 
@@ -108,8 +112,7 @@ def forget_neighbours(link: Link) -> None:
     """A held sandbox's own ARP never reaches the node, which would go on using the address's last owner's MAC."""
     for address in link.addresses if link.bridge else ():
         with suppress(NetlinkError):
-            family = AF_INET if address.version == 4 else AF_INET6
-            node_routes().neigh("del", ifindex=link.bridge, dst=str(address), family=family)
+            node_routes().neigh("del", ifindex=link.bridge, dst=str(address), family=family_of(address))
 
 
 def has_carrier(ifindex: int) -> bool:

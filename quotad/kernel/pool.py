@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from socket import AF_INET, AF_INET6, if_nametoindex
+from socket import if_nametoindex
 from typing import Any
 
 from pyroute2 import NetlinkError
 
 from quotad import syscalls
 from quotad.errors import Refused
-from quotad.kernel.links import Link, host_side, node_routes, routes_inside
+from quotad.kernel.links import Link, family_of, host_side, node_routes, routes_inside
 from quotad.policy.addresses import Address
 
 _LOOPBACK = 1
@@ -38,13 +38,9 @@ def forwards(version: int) -> bool:
     return _sysctl("ipv4/ip_forward" if version == 4 else "ipv6/conf/all/forwarding") == "1"
 
 
-def _family(address: Address) -> int:
-    return AF_INET if address.version == 4 else AF_INET6
-
-
 def _local_route(command: str, address: Address) -> None:
     scope = {"scope": "host"} if address.version == 4 else {}
-    route = {"dst": str(address), "dst_len": address.max_prefixlen, "family": _family(address)}
+    route = {"dst": str(address), "dst_len": address.max_prefixlen, "family": family_of(address)}
     node_routes().route(command, **route, **scope, type="local", table=_LOCAL_TABLE, oif=_LOOPBACK)
 
 
@@ -139,7 +135,7 @@ class Pool:
             for address, gateway in zip(link.addresses, gateways, strict=False):
                 width = address.max_prefixlen
                 inside.addr("add", index=eth0, address=str(address), prefixlen=width, flags=_NO_DUPLICATE_CHECK)
-                inside.route("add", family=_family(address), dst_len=0, gateway=str(gateway), oif=eth0, flags=_ONLINK)
+                inside.route("add", family=family_of(address), dst_len=0, gateway=str(gateway), oif=eth0, flags=_ONLINK)
                 # An IPv6 host cannot ask for a neighbour during its link's first second.
                 inside.neigh("add", ifindex=eth0, dst=str(gateway), lladdr=link.host_mac, state=_PERMANENT)
         node = node_routes()
@@ -148,7 +144,7 @@ class Pool:
                 "add",
                 dst=str(address),
                 dst_len=address.max_prefixlen,
-                family=_family(address),
+                family=family_of(address),
                 oif=link.ifindex,
             )
             node.neigh("add", ifindex=link.ifindex, dst=str(address), lladdr=link.sandbox_mac, state=_PERMANENT)
