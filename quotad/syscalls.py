@@ -18,7 +18,7 @@ MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 0x1000, 0x4
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 1, 4, 24, 38
 SO_RCVBUFFORCE = 33
 SECCOMP_ALLOW, SECCOMP_FAIL_WITH = 0x7FFF_0000, 0x0005_0000
-_PR_SET_SECCOMP, _QUOTACTL_FD = 22, 443
+_PR_SET_SECCOMP, _QUOTACTL_FD, _M_ARENA_MAX = 22, 443, -8
 
 # By soname, the Debian and Ubuntu package that has it.
 LIBRARIES = {"libbpf.so.1": "libbpf1", "libnftables.so.1": "libnftables1", "libseccomp.so.2": "libseccomp2"}
@@ -70,6 +70,15 @@ def refuse_system_call(number: int) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     checked(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(2), program), "seccomp")
+
+
+def use_one_heap() -> None:
+    """glibc would give each thread its own, and none could reuse what another had freed."""
+    _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    _libc.malloc_trim(0)
 
 
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:

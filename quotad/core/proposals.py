@@ -5,10 +5,9 @@ import json
 from typing import Any, Literal
 
 import rfc8785
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import BaseModel
 
+from quotad.core import ciphers
 from quotad.errors import Refused
 from quotad.policy.rules import Verdict
 
@@ -75,20 +74,20 @@ class Proposal(BaseModel):
         terms = grant.model_dump(exclude={"signature"})
         return rfc8785.dumps(terms | {"intent_sha256": _sha256(self.intent), "session": self.session})
 
-    def sign(self, key: Ed25519PrivateKey, policy_sha256: str, now: float) -> Grant:
+    def sign(self, secret: bytes, policy_sha256: str, now: float) -> Grant:
         self.check_is_whole()
-        grant = Grant(
-            policy_sha256=policy_sha256, expires_at=now + GRANT_LASTS, key=key.public_key().public_bytes_raw().hex()
-        )
-        grant.signature = key.sign(self._signed_part(grant)).hex()
+        grant = Grant(policy_sha256=policy_sha256, expires_at=now + GRANT_LASTS, key=ciphers.public_key(secret).hex())
+        grant.signature = ciphers.sign(secret, self._signed_part(grant)).hex()
         return grant
 
-    def check_grant(self, key: Ed25519PublicKey, policy_sha256: str, now: float) -> None:
+    def check_grant(self, secret: bytes | None, policy_sha256: str, now: float) -> None:
+        """With no secret, by the key that the grant names."""
         try:
             if self.grant is None:
-                raise InvalidSignature
-            key.verify(bytes.fromhex(self.grant.signature), self._signed_part(self.grant))
-        except (InvalidSignature, ValueError):
+                raise ValueError
+            key = ciphers.public_key(secret) if secret else bytes.fromhex(self.grant.key)
+            ciphers.verify(key, bytes.fromhex(self.grant.signature), self._signed_part(self.grant))
+        except ValueError:
             raise Refused("its grant's signature does not match it") from None
         self.check_is_whole()
         if self.grant.expires_at <= now:

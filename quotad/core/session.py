@@ -70,7 +70,7 @@ def _shared_profile(text: str) -> Profile:
     return Profile.model_validate(json.loads(text))
 
 
-class Session(BaseModel):
+class Session(BaseModel, cache_strings="keys"):
     id: str
     labels: dict[str, str] = {}
     chosen_profile: str | None = None

@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from quotad.core import breaker
@@ -41,33 +40,28 @@ async def adopt(enforcer: Enforcer, custody: Custody, edge: list[EdgeEndpoint]) 
         if not held.sandboxes:
             enforcer.forget_if_idle(held)
             custody.close_if_over(held)
-    enforcer.network.meter.activities.sweep({sandbox.record.cgroup_id for sandbox in custody.sandboxes.values()})
+    enforcer.network.meter.activities.sweep({sandbox.record.cgroup_id for sandbox in enforcer.index.all()})
     await enforcer.network.adopt(enforcer.held.values(), edge)
     async with enforcer.changing:
         await enforcer.reconfigure(enforcer.held.values())
-    for sandbox in list(custody.sandboxes.values()):
+    for sandbox in enforcer.index.all():
         custody.on_hold(sandbox)
-    await remove_orphans(enforcer, custody, "drill-*/" if custody.refusal else "*/")
 
 
 def hold_the_forgotten(enforcer: Enforcer, custody: Custody, cause: str) -> None:
     """The store is lost, but the kernel knows which cgroups were held. Adoption then closes their links."""
     held = enforcer.network.meter.activities.cgroup_ids()
-    for folder in (Path(name) for name, _, _ in os.walk(custody.root)):
-        with suppress(OSError):
-            if folder.stat().st_ino in held:
-                (folder / "cgroup.freeze").write_text("1")
-                enforcer.audit.record("forgotten", cgroup=str(folder))
-    custody.refusal = cause
+    for name, _, _ in os.walk(custody.root):
+        try:
+            if Path(name).stat().st_ino in held:
+                Path(name, "cgroup.freeze").write_text("1")
+                enforcer.audit.record("forgotten", cgroup=name)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            cause += f"\n{name} could NOT be frozen: {error.strerror}"
+    custody.admission.refusal = cause
     enforcer.audit.record("store_corrupt", cause=cause)
-
-
-async def remove_orphans(enforcer: Enforcer, custody: Custody, pattern: str) -> None:
-    """Cgroups that were made for a launch or a drill that never got as far as being held."""
-    for orphan in custody.launch_parent.glob(pattern):
-        if orphan not in custody.by_cgroup:
-            with suppress(OSError):
-                await enforcer.network.janitor(leftovers.destroy, orphan, ())
 
 
 def _finish_last_change(enforcer: Enforcer, held: Held) -> None:
@@ -90,11 +84,10 @@ async def _adopt_sandbox(
         record.released_at = time.time()
         enforcer.store.save_sandbox(held.session, record)
         enforcer.audit.record("exited", held.session, sandbox=record.id, cause="while the daemon was away")
-        custody.flush_flows(addresses_of(record.links))
+        network.stale_flows.add(addresses_of(record.links))
         await network.janitor(enforcer.space.release, record)
         for link in surviving if record.launched else ():
             await network.janitor(pool.delete_link, link.ifindex)
         return
-    sandbox = Sandbox(record, cgroup, custody.root)
-    network.set_links(sandbox, surviving)
-    custody.register(held, sandbox)
+    record.links = tuple(surviving)
+    custody.register(Sandbox(held, record, cgroup, custody.root))

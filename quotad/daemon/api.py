@@ -16,11 +16,13 @@ from pydantic import BaseModel, Field, ValidationError
 from quotad.client import ON_BEHALF_OF
 from quotad.core.breaker import Input
 from quotad.daemon import commands, status
+from quotad.daemon.admission import Claim
 from quotad.daemon.callers import Caller, identify
-from quotad.daemon.custody import Claim, Custody
+from quotad.daemon.custody import Custody
 from quotad.daemon.economy import Economy
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.health import Health
+from quotad.daemon.launching import Launcher
 from quotad.errors import BadInput, Forbidden, QuotadError, Refused
 from quotad.policy.document import explain_error
 from quotad.runtimes.discovery import AbsolutePath, Target
@@ -81,10 +83,13 @@ def bind_admin_socket(path: Path, group: str | None) -> socket.socket:
 
 
 class AdminApi:
-    def __init__(self, enforcer: Enforcer, custody: Custody, health: Health, economy: Economy) -> None:
+    def __init__(
+        self, enforcer: Enforcer, custody: Custody, launcher: Launcher, health: Health, economy: Economy
+    ) -> None:
         self._economy = economy
         self._enforcer = enforcer
         self._custody = custody
+        self._launcher = launcher
         self._health = health
         self._callers: dict[int, Caller | None] = {}
         self.app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
@@ -117,7 +122,7 @@ class AdminApi:
         caller = self._callers.get(connection.fileno()) if connection else None
         if caller is None:
             raise Forbidden("the daemon cannot see the calling process; run both in the node's pid namespace")
-        if self._custody.holder_of(caller.cgroup):
+        if self._enforcer.index.holder_of(caller.cgroup):
             raise Forbidden("a process in a sandbox may not use the admin API")
         return dataclasses.replace(caller, on_behalf_of=unquote(request.headers.get(ON_BEHALF_OF, ""))[:253])
 
@@ -135,26 +140,25 @@ class AdminApi:
         by = self.caller(request).name
         asked = await body_of(request, AttachRequest)
         sandbox = await self._custody.attach(asked, asked, by)
-        held = self._enforcer.get(sandbox.record.session)
-        return web.json_response(status.snapshot(self._enforcer, held) | {"sandbox": sandbox.id})
+        return web.json_response(status.snapshot(self._enforcer, sandbox.held) | {"sandbox": sandbox.id})
 
     async def _launch(self, request: web.Request) -> web.Response:
         by = self.caller(request).name
         asked = await body_of(request, LaunchRequest)
-        sandbox = await self._custody.launch(asked, asked.pid, asked.workspace, by)
+        sandbox = await self._launcher.launch(asked, asked.pid, asked.workspace, by)
         record, resolver = sandbox.record, self._enforcer.network.edge.addresses[0]
         answer = {
             "session": record.session,
             "sandbox": record.id,
             "cgroup": str(record.cgroup),
             "resolver": str(resolver),
-            "environment": self._economy.gateway.environment_for(self._custody.session_of(sandbox).session.effective),
+            "environment": self._economy.gateway.environment_for(sandbox.held.session.effective),
         }
         return web.json_response(answer)
 
     async def _finish(self, request: web.Request) -> web.Response:
         """Answer once nothing is left of a launched sandbox whose command has ended."""
-        sandbox = self._custody.sandboxes.get(request.match_info["sandbox"])
+        sandbox = self._enforcer.index.by_id.get(request.match_info["sandbox"])
         if sandbox and sandbox.state == "exited":
             self._custody.release(sandbox)
         await self._custody.released(request.match_info["sandbox"])
@@ -172,7 +176,7 @@ class AdminApi:
             held.measure()
             sandboxes = [{"id": sandbox.id, "state": sandbox.state} for sandbox in held.sandboxes.values()]
             listed.append(status.summary(held.session) | {"sandboxes": sandboxes})
-        listed += [status.summary(session) | {"sandboxes": []} for session in stored if not session.is_canary]
+        listed += [status.summary(session) | {"sandboxes": []} for session in stored]
         return web.json_response({"daemon": self._health.report(), "sessions": listed})
 
     async def _command(self, request: web.Request) -> web.Response:

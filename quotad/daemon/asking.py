@@ -47,9 +47,8 @@ class Asking:
         async def reply() -> None:
             outcome = protocol.Answer.refusing(asked.id, Refusal("unavailable", "the daemon failed"))
             try:
-                if (held := self._network.sandboxes.get(asked.sandbox)) is None or held.session.posture.cut:
-                    raise Refusal("session_stopped", "the session is paused or has tripped")
-                outcome = protocol.Answer(id=asked.id, data=await answer(asked, held.session))
+                session = self._spending.running(asked.sandbox).held.session
+                outcome = protocol.Answer(id=asked.id, data=await answer(asked, session))
             except Refusal as refusal:
                 outcome = protocol.Answer.refusing(asked.id, refusal)
             except Refused as error:

@@ -1,18 +1,17 @@
 """One call puts an event in the audit trail, the log, the metrics and the alerts."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-import structlog
-
 from quotad.core.session import Session
+from quotad.daemon import logs
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.reporting import Reporter
 from quotad.store.database import Store
 
-_log = structlog.get_logger()
 _ALARMING = {"tripped", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
 _ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing", "store_corrupt", "pods_unguarded"}
 # Evidence has sandboxes' command lines, which are masked as well as they can be, but logs travel far.
@@ -50,6 +49,6 @@ class Audit:
         events, self._unlogged = self._unlogged, []
         for event in events:
             kind = event["kind"]
-            self._metrics.events.labels(kind).inc()
+            self._metrics.count(event)
             details = {key: value for key, value in event.items() if key not in _UNLOGGED and value is not None}
-            (_log.warning if kind in _ALARMING else _log.info)(kind, **details)
+            logs.write(logging.WARNING if kind in _ALARMING else logging.INFO, kind, details)

@@ -10,15 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pyroute2 import NetlinkError
-
 from quotad import syscalls
 from quotad.daemon.settings import Settings
 from quotad.errors import QuotadError, Refused
-from quotad.kernel import limits, mounts, pins, pool
+from quotad.kernel import limits, mounts, pins, pool, routing
 from quotad.kernel.cgroup import CONTROLLERS, offered_controllers
 from quotad.kernel.firewall import Firewall
-from quotad.kernel.links import node_routes
 from quotad.kernel.meter import Meter
 from quotad.kernel.nftables import Nftables
 from quotad.policy.addresses import metadata_addresses
@@ -35,7 +32,7 @@ class Finding:
 def _attempt(check: str, work: Callable[[], object], otherwise: Literal["limited", "failed"] = "failed") -> Finding:
     try:
         work()
-    except (QuotadError, OSError, NetlinkError) as error:
+    except (QuotadError, OSError) as error:
         return Finding(check, otherwise, str(error))
     return Finding(check, "ok")
 
@@ -89,8 +86,9 @@ def _network_path(settings: Settings) -> None:
     syscalls.mount("bpf", settings.bpffs, "bpf")
     scratch = pins.Pins(settings.bpffs, settings.instance)
     scratch.load()
-    node_routes().link("add", ifname="probe", index=1000, kind="veth", peer="peer")
-    Meter(scratch, settings.instance).attach_filters(1000)
+    Meter(scratch, settings.instance).attach_filters(routing.LOOPBACK)
+    with syscalls.opened("/proc/thread-self/ns/net") as namespace:
+        routing.on_node().add_veth("probe", "02:00:00:00:00:01", "peer", "02:00:00:00:00:02", namespace)
     Firewall(settings.instance, metadata_addresses(), settings.pool, settings.edge_uid).rebuild()
 
 

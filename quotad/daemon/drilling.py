@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from quotad.daemon import adoption, status
-from quotad.daemon.custody import Custody
+from quotad.daemon import status
 from quotad.daemon.enforcer import Enforcer
+from quotad.daemon.launching import Launcher
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.settings import Settings
 from quotad.daemon.tasks import Shared, spawn
@@ -20,11 +20,11 @@ _HELD = "held sandboxes"
 
 
 class Drills:
-    def __init__(self, settings: Settings, enforcer: Enforcer, custody: Custody, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, enforcer: Enforcer, launcher: Launcher, metrics: Metrics) -> None:
         self.run = Shared(self._run)
         self._settings = settings
         self._enforcer = enforcer
-        self._custody = custody
+        self.launcher = launcher
         self._metrics = metrics
 
     async def keep_schedule(self) -> None:
@@ -42,7 +42,7 @@ class Drills:
         self._metrics.drill_due.set(passed_at + settings.drill_every if settings.drill_every else 0)
         results = [*await self._fire_at_canaries(), await self._inspect_held()]
         self._keep_unproven_failures(results)
-        await adoption.remove_orphans(self._enforcer, self._custody, "drill-*/")
+        await self.launcher.remove_orphans("drill-*/")
 
         self._metrics.drill_guards.clear()
         for each in results:
@@ -70,15 +70,10 @@ class Drills:
     async def _fire_at_canaries(self) -> list[dict[str, Any]]:
         """In a process of its own, which judges the daemon from outside as a test would."""
         settings = self._settings
-        arguments = (settings.socket, self._custody.launch_parent, settings.drill_folder or settings.state_dir)
+        places = (settings.socket, self.launcher.parent, settings.drill_folder or settings.state_dir)
+        arguments = map(str, (*places, settings.pool_ipv4, settings.pool_ipv6))
         process = await asyncio.create_subprocess_exec(
-            *(
-                sys.executable,
-                "-I",
-                "-m",
-                "quotad.drill",
-                *map(str, (*arguments, settings.pool_ipv4, settings.pool_ipv6)),
-            ),
+            *(sys.executable, "-I", "-m", "quotad.drill", *arguments),
             env={},
             cwd="/",
             stdin=asyncio.subprocess.DEVNULL,

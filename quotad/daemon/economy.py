@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from quotad.daemon.custody import Custody
+from quotad.daemon.admission import Admission
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.fleet import Fleet
 from quotad.daemon.gateway import Gateway
@@ -26,7 +26,7 @@ _PRUNE_SECONDS = 3600
 
 
 class Economy:
-    def __init__(self, settings: Settings, enforcer: Enforcer, custody: Custody, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, enforcer: Enforcer, admission: Admission, metrics: Metrics) -> None:
         url, store = settings.database_url, enforcer.store
         self.database = Postgres(url.reveal) if url else SharedDatabase(settings.state_dir / "ledger.db")
         self.worker = Worker("ledger")
@@ -42,7 +42,7 @@ class Economy:
         self._enforcer = enforcer
         self._retention = max(settings.retention, SHORTEST_FOR_SPEND)
         enforcer.check_may_resume = self.spending.check_may_resume
-        custody.before_sandbox = self.fleet.before_sandbox if self.fleet else None
+        admission.ask_fleet = self.fleet.before_sandbox if self.fleet else None
         metrics.ledger_up.set_function(lambda: self.database.failure is None)
 
     async def start(self) -> None:

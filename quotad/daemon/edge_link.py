@@ -1,7 +1,9 @@
 """The enforcer's end of its connection to the edge."""
 
 import asyncio
+import logging
 import os
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import structlog
 from pydantic import ValidationError
 
+from quotad.daemon import logs
 from quotad.daemon.settings import Settings
 from quotad.edge import protocol
 from quotad.kernel.ruleset import EdgeEndpoint
@@ -33,7 +35,8 @@ class EdgeLink:
         self.reports: deque[protocol.Report] = deque(maxlen=1000)
         self._settings = settings
         self._writer: asyncio.StreamWriter | None = None
-        self._sandboxes: dict[str, protocol.PutSandbox] = {}
+        self._sandboxes: dict[str, tuple[str, bytes]] = {}
+        """For each, its policy's digest and what the edge was last told."""
         self._policies: dict[str, Profile] = {}
         self._users: Counter[str] = Counter()
         self._asked: deque[tuple[float, asyncio.Future[None]]] = deque()
@@ -58,8 +61,11 @@ class EdgeLink:
         return self.ready.is_set()
 
     def send(self, message: protocol.Message) -> None:
+        self._write(message.line())
+
+    def _write(self, line: bytes) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(message.line())
+            self._writer.write(line)
             if self._writer.transport.get_write_buffer_size() > _MAX_UNREAD:
                 self._writer.transport.abort()
 
@@ -74,32 +80,32 @@ class EdgeLink:
             self.send(protocol.PutPolicy(digest=digest, network=None))
 
     def put(self, sandbox_id: str, addresses: list[Address], profile: Profile, stopped: bool) -> None:
-        digest = profile.network.digest + profile.tools.digest
-        message = protocol.PutSandbox(
+        digest = sys.intern(profile.network.digest + profile.tools.digest)
+        line = protocol.PutSandbox(
             id=sandbox_id,
             addresses=addresses,
             policy=digest,
             observes=profile.observes,
             stopped=stopped,
             upstreams=profile.gateway.upstreams,
-            polling_tools=frozenset(profile.signals.loop.polling_tools),
-        )
+            polling_tools=profile.signals.loop.polling_tools,
+        ).line()
         previous = self._sandboxes.get(sandbox_id)
-        if message == previous:
+        if (digest, line) == previous:
             return
         self._users[digest] += 1
         if digest not in self._policies:
             self._policies[digest] = profile
             self._send_policy(digest)
-        self._sandboxes[sandbox_id] = message
-        self.send(message)
+        self._sandboxes[sandbox_id] = digest, line
+        self._write(line)
         if previous:
-            self._drop_user(previous.policy)
+            self._drop_user(previous[0])
 
     def remove(self, sandbox_id: str) -> None:
         if previous := self._sandboxes.pop(sandbox_id, None):
             self.send(protocol.RemoveSandbox(id=sandbox_id))
-            self._drop_user(previous.policy)
+            self._drop_user(previous[0])
 
     def _drop_user(self, digest: str) -> None:
         self._users[digest] -= 1
@@ -155,8 +161,8 @@ class EdgeLink:
         self.send(self._upstreams)
         for digest in self._policies:
             self._send_policy(digest)
-        for message in self._sandboxes.values():
-            self.send(message)
+        for _, line in self._sandboxes.values():
+            self._write(line)
         listening = protocol.Listening.model_validate_json(await reader.readline())
         self._handlers[protocol.Listening](listening)
         return [EdgeEndpoint(address, *ports) for address, ports in zip(self.addresses, listening.ports, strict=True)]
@@ -168,7 +174,7 @@ class EdgeLink:
                 message = protocol.FROM_EDGE.validate_json(line)
             except ValidationError:
                 # Hanging up would stop every sandbox's names.
-                structlog.get_logger().error("edge_message_unreadable")
+                logs.write(logging.ERROR, "edge_message_unreadable")
             else:
                 self._handlers[type(message)](message)
             # However many calls are waiting, a trip waits for only a few.

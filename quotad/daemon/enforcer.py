@@ -5,7 +5,6 @@ wait (rules, links, systemd) runs under `changing`, one change at a time.
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,6 +23,7 @@ from quotad.daemon.space import Space
 from quotad.daemon.tasks import spawn
 from quotad.daemon.tripping import Tripping
 from quotad.errors import NotFound, Refused
+from quotad.kernel import limits
 from quotad.policy.loading import LoadedPolicy
 from quotad.store.database import Store
 
@@ -41,6 +41,7 @@ class Enforcer:
         self.policy = policy
         self.store = store
         self.network = network
+        self.index = network.index
         self.audit = audit
         self.held: dict[str, Held] = {}
         self.changing = asyncio.Lock()
@@ -50,7 +51,6 @@ class Enforcer:
         self.move = tripping.move
         tripping.line_of = self._line_of
         self._by_account: dict[int, Held] = {}
-        self._cores = os.cpu_count() or 1
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(network.meter.bells.descriptor, self._answer_bells)
 
@@ -84,7 +84,7 @@ class Enforcer:
         """Returns how soon they must be read again."""
         session, profile, review = held.session, held.session.effective, signalling.review(held)
         for firing in session.signals:
-            action = getattr(profile.signals, firing.rule.partition(".")[2]).action
+            action = profile.signals.enabled[firing.rule].action
             breach = Breach(firing.rule, firing.limit, firing.used, firing.describe())
             if action and not profile.observes:
                 self.move(held, Input.EDIT if edited else Input(f"breach_{action}"), breach, since)
@@ -135,7 +135,7 @@ class Enforcer:
             if wait := budgets.safe_sleep(marks, session.used, {"wall_time": 1, "gpu_time": session.gpus_running or 0}):
                 waits.append(wait)
             if wait := budgets.safe_sleep(
-                marks, session.used, {"cpu_time": self._cores, "disk_written": _TOP_WRITE_RATE}
+                marks, session.used, {"cpu_time": limits.CORES, "disk_written": _TOP_WRITE_RATE}
             ):
                 waits.append(max(wait, min(held.idle_wakeups // 8 * budgets.SHORTEST_SLEEP, _LONGEST_BACK_OFF)))
                 waits += [_LONGEST_SLEEP_WHILE_BUSY] if busy else []
@@ -197,11 +197,9 @@ class Enforcer:
             if held.sandboxes:
                 self.audit.record("profile_kept", session, profile=session.profile.name, cause=str(error))
             return False
-        held.measure()
-        changed, already_over = (
-            profile != session.profile,
-            not session.effective.observes and session.breaches(),
-        )
+        if changed := profile.written != session.profile.written:
+            held.measure()
+        already_over = not session.effective.observes and session.breaches()
         session.set_profile(profile, self.policy.sha256)
         self.store.save_session(session)
         if changed:

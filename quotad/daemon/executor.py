@@ -39,7 +39,7 @@ class Executor:
         gate = self._gate
         try:
             await gate.running_session(proposal)
-            proposal.check_grant(gate.key_of(proposal), self._enforcer.policy.sha256, time.time())
+            gate.check_grant(proposal)
         except (Refused, NotFound) as error:
             await gate.move(proposal, "expired", outcome=f"it was not carried out: {error}")
             return None

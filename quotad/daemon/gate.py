@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import BaseModel, ValidationError
 
 from quotad.actions.action import Action, Description, Parameters
@@ -23,7 +22,7 @@ from quotad.gateway.refusals import Refusal
 from quotad.outbound.retrying import Unavailable
 from quotad.policy.document import explain_error
 from quotad.policy.rules import Ruling
-from quotad.store.keys import signing_key
+from quotad.store.keys import grant_key
 from quotad.store.proposals import ProposalBook
 
 Result = TypeVar("Result")
@@ -38,7 +37,7 @@ class Gate:
         self.actions: dict[str, Action] = {**settings.actions, TOOL_CALL: ToolCall()}
         self.actions |= {RAISE_BUDGET: RaiseBudget(), OPEN_DESTINATION: OpenDestination()}
         self.book = ProposalBook(economy.database)
-        self.key = signing_key(settings.state_dir)
+        self._key = grant_key(settings.state_dir)
         self.node = economy.ledger.node
         self.on_change: Callable[[Proposal], None] = lambda proposal: None
         self._enforcer = enforcer
@@ -47,12 +46,6 @@ class Gate:
         self._full_until: dict[tuple[str, int], float] = {}
         self._escalated: deque[bool] = deque(maxlen=_RATE_OVER)
         metrics.escalation_rate.set_function(lambda: sum(self._escalated) / (len(self._escalated) or 1))
-
-    def key_of(self, proposal: Proposal) -> Ed25519PublicKey:
-        """Only this node's own grants are carried out here, but a tool call is let through wherever its agent runs."""
-        if proposal.action == TOOL_CALL and proposal.grant and proposal.node != self.node:
-            return Ed25519PublicKey.from_public_bytes(bytes.fromhex(proposal.grant.key))
-        return self.key.public_key()
 
     async def use(self, call: Callable[..., Result], *arguments: object) -> Result:
         try:
@@ -117,7 +110,7 @@ class Gate:
             subject=subject,
         )
         if ruling.verdict == "allow":
-            proposal = proposal.model_copy(update=self._granting(proposal, "the policy"))
+            proposal = proposal.model_copy(update=await self._granting(proposal, "the policy"))
         if not await self.use(self.book.add, proposal, terms.per_hour):
             self._full_until = {key: until for key, until in self._full_until.items() if until > time.monotonic()}
             self._full_until[session.id, terms.per_hour] = time.monotonic() + _REST_WHEN_FULL
@@ -127,8 +120,13 @@ class Gate:
         self._record(proposal, cause=ruling.reason)
         return proposal
 
-    def _granting(self, proposal: Proposal, by: str) -> dict[str, Any]:
-        grant = proposal.sign(self.key, self._enforcer.policy.sha256, time.time())
+    def check_grant(self, proposal: Proposal) -> None:
+        """Only this node's own grants are carried out here, but a tool call is let through wherever its agent runs."""
+        by_any_node = proposal.action == TOOL_CALL and proposal.node != self.node
+        proposal.check_grant(None if by_any_node else self._key, self._enforcer.policy.sha256, time.time())
+
+    async def _granting(self, proposal: Proposal, by: str) -> dict[str, Any]:
+        grant = await self.use(proposal.sign, self._key, self._enforcer.policy.sha256, time.time())
         return {"state": "granted", "grant": grant, "expires_at": grant.expires_at, "decided_by": by, "node": self.node}
 
     def _record(self, proposal: Proposal, **details: str | None) -> None:
@@ -185,7 +183,7 @@ class Gate:
                 raise Refused(f"the policy now blocks it: {ruling.reason}")
             # Loosening must be on record.
             self._enforcer.store.commit_or_refuse()
-        return await self._decide(proposal, "pending", by, **self._granting(proposal, by))
+        return await self._decide(proposal, "pending", by, **await self._granting(proposal, by))
 
     async def deny(self, proposal_id: str, by: str, reason: str | None) -> Proposal:
         proposal = await self.find(proposal_id)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
 from socket import if_nameindex
@@ -65,7 +66,7 @@ def reopen(record: SandboxRecord) -> Cgroup | None:
 def surviving_links(record: SandboxRecord) -> list[Link]:
     sides = [links.host_side(index=link.ifindex) for link in record.links] if record.boot_id == boot_id() else []
     return [
-        link.model_copy(update=side)
+        replace(link, **side)
         for link, side in zip(record.links, sides, strict=False)
         if side and (side["name"] == link.name or side["host_mac"] == link.host_mac)
     ]
@@ -76,6 +77,13 @@ def destroy(path: Path, own_links: Iterable[Link]) -> None:
     kill_and_remove(path)
     for link in own_links:
         pool.delete_link(link.ifindex)
+
+
+def clear_away(record: SandboxRecord, space: Space) -> None:
+    """What is left of a sandbox that has been released."""
+    space.release(record)
+    if record.launched:
+        destroy(record.cgroup, record.links)
 
 
 def _let_go(record: SandboxRecord, root: Path) -> None:

@@ -1,5 +1,7 @@
 """Prometheus metrics. No label takes a session's id or labels, so the number of series is fixed."""
 
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 
@@ -56,3 +58,17 @@ class Metrics:
             "quotad_drill_guard", "1 for each guard's result in the last drill.", ["guard", "result"], registry=registry
         )
         self.store_writable = Gauge("quotad_store_writable", "0 while writes to the store fail.", registry=registry)
+
+    def count(self, event: dict[str, Any]) -> None:
+        self.events.labels(event["kind"]).inc()
+        match event["kind"]:
+            case "tripped":
+                self.trips.labels(event["rule"], event["action"]).inc()
+            case "signal":
+                self.signals.labels(event["rule"]).inc()
+            case "read_back":
+                for step in event["steps"]:
+                    if step["result"] == "failed":
+                        self.failed_steps.labels(step["step"]).inc()
+                if event.get("of_trip"):
+                    self.containment.observe(max(step["seconds"] for step in event["steps"]))

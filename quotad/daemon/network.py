@@ -3,12 +3,15 @@
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from quotad.daemon.edge_link import EdgeLink
+from quotad.daemon.flows import StaleFlows
 from quotad.daemon.held import Held
+from quotad.daemon.index import Index
 from quotad.daemon.sandbox import Sandbox
 from quotad.daemon.tasks import Worker
-from quotad.errors import Refused, Unenforceable
+from quotad.errors import Unenforceable
 from quotad.kernel import pool
 from quotad.kernel.activity import Activity
 from quotad.kernel.firewall import Firewall, Guard
@@ -17,7 +20,6 @@ from quotad.kernel.links import Link, forget_neighbours
 from quotad.kernel.meter import Account, Meter
 from quotad.kernel.nftables import NftablesError
 from quotad.kernel.ruleset import EdgeEndpoint
-from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
 
 _LinkEntry = tuple[Link, Account, Activity, int]
@@ -39,13 +41,10 @@ class Network:
         """The only thread that touches the firewall."""
         self.janitor = Worker("janitor")
         """For what takes tens of milliseconds, and should not hold up an attach."""
-        self.sandboxes: dict[str, Held] = {}
-        """The session of each sandbox, by the sandbox's id."""
-        self.by_address: dict[Address, Sandbox] = {}
-        self.by_ifindex: dict[int, Sandbox] = {}
+        self.index = Index()
+        self.stale_flows = StaleFlows(self.janitor)
         self.firewall_damaged = False
         self.on_damage: Callable[[], None] = lambda: None
-        self._tags: set[int] = set()
 
     def check_can_serve(self, profile: Profile, launched: bool) -> None:
         network = profile.network
@@ -63,34 +62,22 @@ class Network:
                 raise Unenforceable("network.allow", f"the node does not forward IPv{version}; sysctl -w {setting}=1")
 
     def _new_tag(self) -> int:
-        while (tag := (1 << 31 | secrets.randbits(31)) & -ADDRESSES_PER_LINK) in self._tags:
+        while (tag := (1 << 31 | secrets.randbits(31)) & -ADDRESSES_PER_LINK) in self.index.by_tag:
             pass
         return tag
 
+    def tagged(self, links: Iterable[Link]) -> tuple[Link, ...]:
+        return tuple(link if link.tag else replace(link, tag=self._new_tag()) for link in links)
+
     def set_links(self, sandbox: Sandbox, links: Sequence[Link]) -> None:
-        """Note which links are a sandbox's. `hold` then tells the kernel."""
-        for link in links:
-            holders = [self.by_ifindex.get(link.ifindex), *map(self.by_address.get, link.addresses)]
-            if other := next((holder for holder in holders if holder not in (None, sandbox)), None):
-                raise Refused(
-                    f"{link.name} or its address already belongs to sandbox {other.id} of session "
-                    f"{other.record.session}; each sandbox needs a link and addresses of its own"
-                )
+        """Note which links a held sandbox has now, and close the rest. `hold` then tells the kernel."""
+        self.index.check_are_free(links, but_for=sandbox)
+        kept = {link.ifindex for link in links}
         for link in sandbox.record.links:
-            if self.by_ifindex.get(link.ifindex) is sandbox:
-                del self.by_ifindex[link.ifindex]
-                self._tags.discard(link.tag)
-                for address in link.addresses:
-                    del self.by_address[address]
-                if link.ifindex not in {kept.ifindex for kept in links}:
-                    self.meter.close_link(link.ifindex)
-        tagged = []
-        for link in links:
-            tagged.append(link if link.tag else link.model_copy(update={"tag": self._new_tag()}))
-            self._tags.add(tagged[-1].tag)
-            self.by_ifindex[link.ifindex] = sandbox
-            self.by_address |= dict.fromkeys(link.addresses, sandbox)
-        sandbox.record.links = tuple(tagged)
+            if link.ifindex not in kept:
+                self.meter.close_link(link.ifindex)
+        with self.index.changing(sandbox):
+            sandbox.record.links = self.tagged(links)
 
     def tell_edge(self, held: Held) -> None:
         for sandbox in held.sandboxes.values():
@@ -111,10 +98,6 @@ class Network:
                     entries.append((link, held.account, sandbox.activity, bandwidth))
         return guards, entries
 
-    def _hold_links(self, entries: Iterable[_LinkEntry]) -> None:
-        for entry in entries:
-            self.meter.hold_link(*entry)
-
     async def hold(self, sessions: Iterable[Held], only: Sandbox | None = None) -> None:
         """Put the sessions' network policies in force, on all their sandboxes or on one."""
         guards, entries = self._plan(sessions, only)
@@ -124,7 +107,9 @@ class Network:
             for link, *_ in entries if only else ():
                 self.meter.attach_filters(link.ifindex)
             self.firewall.update(guards)
-            self._hold_links(entries)
+            for entry in entries:
+                if only or not self.meter.has_link(*entry):
+                    self.meter.hold_link(*entry)
             for link, *_ in entries if only else ():
                 forget_neighbours(link)
 
@@ -141,7 +126,8 @@ class Network:
         guards, entries = self._plan(sessions, None)
 
         def apply() -> None:
-            self._hold_links(entries)
+            for entry in entries:
+                self.meter.hold_link(*entry)
             self.firewall.rebuild(guards, edge)
             for link, *_ in entries:
                 # A link that has just been deleted needs no filter; `status` shows any other failure.
@@ -154,7 +140,8 @@ class Network:
 
     async def release(self, sandbox: Sandbox) -> None:
         """A link that outlives its sandbox keeps its filters, and so stays closed."""
-        self.set_links(sandbox, ())
+        for link in sandbox.record.links:
+            self.meter.close_link(link.ifindex)
         self.edge.remove(sandbox.id)
         await self.worker(self.firewall.update, {sandbox.id: None})
 

@@ -6,8 +6,9 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from quotad.daemon import commands, planning, status
+from quotad.daemon.admission import Claim
 from quotad.daemon.api import AdminApi, body_of, query_of
-from quotad.daemon.custody import Claim, Custody
+from quotad.daemon.custody import Custody
 from quotad.daemon.drilling import Drills
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.revoking import Registration
@@ -58,7 +59,7 @@ class OnCallApi:
     async def _register(self, request: web.Request) -> web.Response:
         by, asked = self._api.caller(request).name, await body_of(request, CredentialRequest)
         credential = await self._enforcer.tripping.revoker.admit(asked.session, asked)
-        return web.json_response((await self._custody.register_credential(asked, credential, by)).shown())
+        return web.json_response((await self._custody.admission.register_credential(asked, credential, by)).shown())
 
     async def _forget(self, request: web.Request) -> web.Response:
         by, order = self._api.caller(request).name, await body_of(request, commands.Order)
@@ -89,7 +90,7 @@ class OnCallApi:
 
     async def _canary(self, request: web.Request) -> web.Response:
         asked = await body_of(request, CanaryRequest)
-        return web.json_response({"sandbox": (await self._custody.attach_canary(asked.profile, asked)).id})
+        return web.json_response({"sandbox": (await self._drills.launcher.attach_canary(asked.profile, asked)).id})
 
     async def _trail(self, request: web.Request) -> web.Response:
         query, store = query_of(request, TrailQuery), self._enforcer.store

@@ -61,7 +61,7 @@ class Page:
     @web.middleware
     async def _keep_sandboxes_out(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """The firewall does too, unless a profile observes or opens the node's address."""
-        if not request.remote or parse_address(request.remote) in self._enforcer.network.by_address:
+        if not request.remote or parse_address(request.remote) in self._enforcer.index.by_address:
             raise web.HTTPForbidden
         return await handler(request)
 

@@ -24,7 +24,7 @@ def plan_for(held: Held, policy: Policy) -> dict[str, Any]:
     if obstacle := held.obstacle(profile):
         found.append(budgets.Breach(obstacle[0], cause=obstacle[1]))
     for firing in session.signals:
-        signal = profile.signals.enabled().get(firing.rule.partition(".")[2])
+        signal = profile.signals.enabled.get(firing.rule)
         if signal and signal.action and signal.above <= firing.limit and signal.span >= firing.span:
             found.append(budgets.Breach(firing.rule, cause=firing.describe()))
     trips = found and not profile.observes and session.posture.state == "open"

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from quotad.core.breaker import Input
 from quotad.core.budgets import Breach
-from quotad.daemon.custody import Claim, Custody
+from quotad.daemon.admission import Claim
+from quotad.daemon.custody import Custody
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.revoking import MOST_PER_SESSION, Registration
 from quotad.daemon.sandbox import Sandbox
@@ -43,7 +44,7 @@ def _claim_of(pod: Pod, namespace: Namespace) -> Claim:
 
 class Pods:
     def __init__(self, settings: Kubernetes, api: Api, enforcer: Enforcer, custody: Custody) -> None:
-        self.sandboxes = {each.record.pod.uid: each for each in custody.sandboxes.values() if each.record.pod}
+        self.sandboxes = {each.record.pod.uid: each for each in enforcer.index.all() if each.record.pod}
         """By uid. A sandbox that was released stays here for as long as its pod does."""
         self._settings = settings
         self._api = api
@@ -83,10 +84,10 @@ class Pods:
             probed_from=await self._worker(links.sources_towards, links.addresses_of(found_links)),
         )
         # A pod whose network is made again stays in its session, whatever it has come to say of itself.
-        known = self._custody.by_cgroup.get(cgroup)
+        known = self._enforcer.index.by_cgroup.get(cgroup)
         claim = Claim(session=known.record.session) if known else _claim_of(pod, namespace)
         if known:
-            self._custody.session_of(known).session.check_admits_sandboxes()
+            known.held.session.check_admits_sandboxes()
         elif network:
             await self._check_may_join(claim, namespace)
         if not (known or pod.is_warm):
@@ -95,7 +96,7 @@ class Pods:
         self.sandboxes[about.uid] = await self._custody.take(claim, found, _BY)
 
     async def _check_may_join(self, claim: Claim, namespace: Namespace) -> None:
-        await self._custody.hear_of(claim)
+        await self._custody.admission.hear_of(claim)
         session = self._enforcer.store.session(claim.session or "")
         if session and session.chosen_profile not in (None, *namespace.profiles):
             raise Refused(
@@ -118,7 +119,7 @@ class Pods:
             await self.hold(pod, None)
 
     async def _follow(self, pod: Pod, sandbox: Sandbox) -> None:
-        record, held = sandbox.record, self._custody.session_of(sandbox)
+        record, held = sandbox.record, sandbox.held
         assert record.pod
         if pod.metadata.deletion_timestamp:
             # A frozen process cannot run its handler, and kubelet would wait out the grace period for it.
@@ -139,10 +140,36 @@ class Pods:
                 await self._check_may_join(claim, self._namespace_of(pod))
             await self._register_credentials(pod, claim)
             if record.pod.is_warm:
-                await self._custody.transfer(sandbox, claim, _BY)
+                await self._transfer(sandbox, claim)
         except QuotadError as error:
             # It would be refused if it were starting now. Like an edit, this destroys nothing.
             self._enforcer.move(held, Input.EDIT, Breach("pod", cause=str(error)))
+
+    async def _transfer(self, sandbox: Sandbox, claim: Claim) -> None:
+        """Move a pod from its warm pool's session to its claimant's. It is held throughout."""
+        enforcer = self._enforcer
+        async with enforcer.changing:
+            if sandbox.releasing or not sandbox.cgroup.exists:
+                return
+            old, new = sandbox.held, self._custody.admission.session_for(claim, launched=False)
+            enforcer.evaluate(old)
+            old.session.check_admits_sandboxes()
+            sandbox.prepare(new.session.effective)
+            sandbox.check_can_be_held(new.session.effective)
+            enforcer.keep(new)
+            enforcer.end_signals_of(old, sandbox)
+            del old.sandboxes[sandbox.id]
+            old.measure()
+            assert sandbox.record.pod and new.account
+            sandbox.held, sandbox.record.pod.is_warm = new, False
+            sandbox.windows.clear()
+            self._custody.register(sandbox)
+            enforcer.evaluate(new)
+            new.account.follow(new.session.position)
+            for session in (old.session, new.session):
+                enforcer.audit.record("claimed", session, sandbox=sandbox.id, pool=old.session.id, by=_BY)
+            await enforcer.reconfigure([new])
+            enforcer.forget_if_idle(old)
 
     async def _register_credentials(self, pod: Pod, claim: Claim) -> None:
         namespace, revoker = self._namespace_of(pod), self._enforcer.tripping.revoker
@@ -164,4 +191,4 @@ class Pods:
             if credential.has_token:
                 revoker.discard(credential)
                 raise BadInput(f"{asked.issuer} revokes by the token itself, and an annotation is no place for one")
-            await self._custody.register_credential(claim, credential, _BY)
+            await self._custody.admission.register_credential(claim, credential, _BY)

@@ -1,12 +1,12 @@
 """A held sandbox's cgroup: what it can enforce, what it has used, and making it match its session."""
 
 import asyncio
+import functools
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from quotad.core.breaker import Hold
 from quotad.core.signals import Window
@@ -20,6 +20,9 @@ from quotad.policy.schema import Profile
 from quotad.policy.units import describe
 from quotad.store.sandbox_record import SandboxRecord
 
+if TYPE_CHECKING:
+    from quotad.daemon.held import Held
+
 SandboxState = Literal["running", "paused", "exited"]
 
 # By rule: the file and the counter that show it being hit.
@@ -31,13 +34,20 @@ _POD_GPUS = "the pod has resource claims, which do not say how many GPUs it gets
 _NO_PROBE = "this kernel refused the probe; process_burst needs raw tracepoints, and file_burst BTF and fentry"
 
 
+@functools.cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+@functools.cache
+def _names_in(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 class Sandbox:
-    def __init__(self, record: SandboxRecord, cgroup: Cgroup, root: Path) -> None:
+    def __init__(self, held: "Held", record: SandboxRecord, cgroup: Cgroup, root: Path) -> None:
         self.id = record.id
+        self.held = held
         self.record = record
         self.cgroup = cgroup
         self.unit = systemd.owning_unit(root, record.cgroup)
@@ -47,21 +57,21 @@ class Sandbox:
         self.turn = asyncio.Lock()
         self.holds_under_way = 0
         self.activity: Activity | None = None
-        self.unseen_signals: dict[str, str] = {}
-        """With the cause of each."""
+        self.unseen: dict[str, str] = {}
+        """The totals that cannot be counted for it, with the cause of each."""
         self.windows: dict[str, Window] = {}
         self.levels: dict[str, float] = {}
         """By rule, where each signal stood when it was last read."""
         self.denied = 0
         self.repeats = 0
-        self.cores: float = os.cpu_count() or 1
+        self.cores: float = limits.CORES
         """How many it is allowed."""
         self._faults: dict[str, str] = {}
         self._root = root
-        self._controllers = offered_controllers(record.cgroup)
+        self._controllers = _names_in((record.cgroup / "cgroup.controllers").read_text())
         self._disks = disks.disks()
         self._told_systemd: list[str] = []
-        self._knobs_touched: set[str] = set(record.ceilings.ours)
+        self._knobs_touched = dict.fromkeys(record.ceilings.ours)
 
     @property
     def addresses(self) -> list[Address]:
@@ -85,8 +95,14 @@ class Sandbox:
 
     def count_activity(self, activities: Activities, account: int) -> None:
         self.activity = activities.open(self.id, self.record.cgroup_id, account)
-        self.unseen_signals = dict.fromkeys(activities.refused_probes, _NO_PROBE)
-        self.unseen_signals |= dict.fromkeys(PROBED if self.record.runtime != "process" else (), _GUEST_UNSEEN)
+        self.unseen = dict.fromkeys(activities.refused_probes, _NO_PROBE)
+        self.unseen |= dict.fromkeys(PROBED if self.record.runtime != "process" else (), _GUEST_UNSEEN)
+
+    def totals(self) -> dict[str, float]:
+        """What signals can watch, as last read."""
+        counted = self.activity.totals() if self.activity else {}
+        totals = {"cpu_time": 0, **self.record.readings, **counted, "denials": self.denied, "repeats": self.repeats}
+        return {name: total for name, total in totals.items() if name not in self.unseen}
 
     def set_fault(self, rule: str, cause: str | None) -> None:
         """Note an obstacle that only a worker can look for, or that it has gone."""
@@ -99,13 +115,15 @@ class Sandbox:
             section, _, key = rule.partition(".")
             if getattr(getattr(profile, section), key) is not None and not self.is_exempt(rule):
                 yield rule, controllers
-        if "isolate" in (profile.breaker.action, *(each.action for each in profile.signals.enabled().values())):
+        if "isolate" in (profile.breaker.action, *(each.action for each in profile.signals.enabled.values())):
             yield "breaker.action", ("cpu",)
 
     def is_exempt(self, rule: str) -> bool:
         """Whether the rule cannot apply to this sandbox, which is no reason to refuse it."""
-        unseen = rule.removeprefix("signals.") in self.unseen_signals
-        return unseen or (rule == "limits.pids" and self.record.runtime != "process")
+        signal = self.held.session.effective.signals.enabled.get(rule)
+        return bool(signal and signal.watches in self.unseen) or (
+            rule == "limits.pids" and self.record.runtime != "process"
+        )
 
     def prepare(self, profile: Profile) -> None:
         """Get the controllers that the profile needs, if the node has them."""
@@ -115,8 +133,8 @@ class Sandbox:
             enable_controllers(self._root, self.record.cgroup, needed)
             self._controllers = self._read_controllers()
 
-    def _read_controllers(self) -> set[str]:
-        return set(self.cgroup.read("cgroup.controllers").split())
+    def _read_controllers(self) -> frozenset[str]:
+        return _names_in(self.cgroup.read("cgroup.controllers"))
 
     def configure(self, profile: Profile, hold: Hold) -> list[str]:
         """Prepare and apply. A failure becomes an obstacle of this sandbox's, so that it holds up no other."""
@@ -185,7 +203,7 @@ class Sandbox:
         """Returns the settings that someone else had loosened."""
         self._disks = disks.disks()
         wanted = self._wanted_knobs(profile, hold)
-        self._knobs_touched.update(wanted)
+        self._knobs_touched |= dict.fromkeys(wanted)
         loosened = self.record.ceilings.apply(self.cgroup, wanted)
         if hold != "isolate":
             self.cores = min(profile.limits.cpu or math.inf, limits.cores_allowed(self.cgroup))

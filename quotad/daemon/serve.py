@@ -2,26 +2,21 @@
 
 import asyncio
 import gc
-import json
-import logging
 import os
 import resource
 import signal
 import socket
 import sqlite3
-import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import astuple
-from ipaddress import ip_address
 from pathlib import Path
 
-import structlog
 import uvloop
 
+from quotad import syscalls
 from quotad.core.incidents import Incident
-from quotad.daemon import adoption, leftovers, reloading
+from quotad.daemon import adoption, leftovers, logs, reloading
 from quotad.daemon.api import AdminApi, bind_admin_socket
 from quotad.daemon.approvals_api import ApprovalsApi
 from quotad.daemon.asking import Asking
@@ -31,12 +26,15 @@ from quotad.daemon.denials import Denials
 from quotad.daemon.drilling import Drills
 from quotad.daemon.economy import Economy
 from quotad.daemon.edge_link import EdgeLink
+from quotad.daemon.edge_process import EdgeProcess
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.executor import Executor
 from quotad.daemon.gate import Gate
 from quotad.daemon.health import Health
+from quotad.daemon.launching import Launcher
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.network import Network
+from quotad.daemon.network_watch import NetworkWatch
 from quotad.daemon.oncall_api import OnCallApi
 from quotad.daemon.paging import Pager
 from quotad.daemon.reporting import Reporter
@@ -49,19 +47,16 @@ from quotad.daemon.watch import Watch
 from quotad.daemon.witness import Witness
 from quotad.edge import protocol
 from quotad.errors import Refused
-from quotad.kernel import pool
 from quotad.kernel.firewall import Firewall
 from quotad.kernel.meter import Meter
 from quotad.kernel.pins import Pins
-from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.outbound.http import close_connections
-from quotad.policy.addresses import Address, metadata_addresses
+from quotad.policy.addresses import metadata_addresses
 from quotad.policy.loading import LoadedPolicy
 from quotad.store import corruption, retention
 from quotad.store.database import Store
 
 _SAVE_SECONDS = 4
-_EDGE_START_SECONDS = 60
 _GUEST_CHECK_SECONDS = 0.5
 _PROPOSAL_CHECK_SECONDS = 2
 
@@ -69,22 +64,16 @@ _PROPOSAL_CHECK_SECONDS = 2
 def prepare_process(settings: Settings) -> None:
     if os.geteuid() != 0:
         raise Refused("the daemon needs root, to write cgroups and load eBPF; run it with sudo")
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,
-            structlog.processors.JSONRenderer(),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelName(settings.log_level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
+    logs.start(settings.log_level)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # A trip must not wait behind the sandboxes for a core, nor behind a worker thread for the interpreter.
     with suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, 0, -20)
     sys.setswitchinterval(0.0005)
+    # Nor for a collection. There is little garbage, and a full one walks every sandbox.
+    gc.set_threshold(10_000, 10, 100)
+    syscalls.use_one_heap()
 
 
 def _open_store(state_dir: Path) -> Store:
@@ -105,29 +94,29 @@ class Daemon:
         self.audit = Audit(self.store, self.metrics, Reporter(self._pager, self.store, settings.node_name))
         self._pager.on_rejection = self._record_rejection
         self._store_failed = False
-        self._edge_process: subprocess.Popen[bytes] | None = None
-        self._stopping = False
+        self.edge = EdgeProcess(settings, self.store, self.audit)
 
     async def start(self, policy: LoadedPolicy, file: reloading.PolicyFile | None = None) -> None:
         settings = self.settings
         listener = bind_admin_socket(settings.socket, settings.admin_group)
         # The edge starts up while the programs compile.
-        self._keep_edge_running()
+        self.edge.keep_running()
         pins = Pins(settings.bpffs, settings.instance)
         pins.load()
         meter = Meter(pins, settings.instance)
         metadata = metadata_addresses(settings.extra_metadata_addresses)
         firewall = Firewall(settings.instance, metadata, settings.pool, settings.edge_uid)
-        network = Network(meter, firewall, EdgeLink(settings, await self._claim_edge_addresses()), settings.upstreams)
+        network = Network(meter, firewall, EdgeLink(settings, self.edge.claim_addresses()), settings.upstreams)
         denials = Denials(network, self.store, metadata, self.metrics)
         witness = Witness(network, denials, self.store)
         revoker = Revoker(settings, self.store, self.audit)
-        tripping = Tripping(network, self.audit, self.metrics, witness, revoker, self._pager)
+        tripping = Tripping(network, self.audit, witness, revoker, self._pager)
         self.enforcer = Enforcer(policy, self.store, network, self.audit, tripping)
         denials.evaluate = self.enforcer.evaluate
         self.custody = Custody(self.enforcer, settings, denials)
-        self._watch = Watch(self.enforcer, self.custody)
-        self.economy = Economy(settings, self.enforcer, self.custody, self.metrics)
+        launcher = Launcher(self.enforcer, self.custody, settings)
+        self._watch, network_watch = Watch(self.enforcer, self.custody), NetworkWatch(self.enforcer, self.custody)
+        self.economy = Economy(settings, self.enforcer, self.custody.admission, self.metrics)
         gate = Gate(settings, self.enforcer, self.economy, self.metrics)
         executor = Executor(gate, self.enforcer, self.metrics, settings.approval_deadline)
         Asking(network, gate, executor, self.economy.spending)
@@ -136,12 +125,14 @@ class Daemon:
             adoption.hold_the_forgotten(self.enforcer, self.custody, fault)
         elif self._pager.is_open("store_corrupt"):
             self.audit.record("store_sound")
-        await adoption.adopt(self.enforcer, self.custody, [] if settings.start_edge else self._last_edge_endpoints())
+        await adoption.adopt(self.enforcer, self.custody, self.edge.surviving_endpoints())
+        await launcher.remove_orphans("drill-*/" if fault else "*/")
         pins.remove_outdated()
         await self._renew_lease()
         self._watch.listen()
+        network_watch.listen()
         await self.economy.start()
-        await self._listen_for_edge()
+        await self.edge.listen(network)
         spawn(every(min(settings.lease / 4, _SAVE_SECONDS), self._renew_lease))
         spawn(every(_SAVE_SECONDS, self._housekeep))
 
@@ -150,8 +141,8 @@ class Daemon:
         spawn(every(min(settings.retention, 60), self._prune))
 
         health = Health(self.enforcer, self.metrics, file)
-        self._drills = Drills(settings, self.enforcer, self.custody, self.metrics)
-        api = AdminApi(self.enforcer, self.custody, health, self.economy)
+        self._drills = Drills(settings, self.enforcer, launcher, self.metrics)
+        api = AdminApi(self.enforcer, self.custody, launcher, health, self.economy)
         api.app.add_routes(SpendApi(self.enforcer, self.economy.treasury).routes())
         health.more_faults.append(lambda: [fault] if fault else [])
         health.more_warnings.append(self.economy.warnings)
@@ -176,67 +167,17 @@ class Daemon:
         listener.listen(1024)
         spawn(api.serve(listener))
         spawn(self._drills.keep_schedule())
-        self.audit.record("started", adopted=len(self.custody.sandboxes), policy_sha256=policy.sha256)
+        self.audit.record("started", adopted=len(network.index.by_id), policy_sha256=policy.sha256)
         # What exists by now lives for ever, and a collection that walked it would delay a trip.
+        gc.collect()
         gc.freeze()
-
-    async def _claim_edge_addresses(self) -> list[Address]:
-        addresses = leftovers.saved_edge_addresses(self.store)
-        await asyncio.to_thread(pool.keep_edge_addresses, addresses)
-        addresses = addresses or list(await asyncio.to_thread(self.settings.pool.claim_edge_addresses))
-        self.store.set_meta("edge_addresses", json.dumps([str(address) for address in addresses]).encode())
-        self.store.commit()
-        return addresses
-
-    def _last_edge_endpoints(self) -> list[EdgeEndpoint]:
-        """An edge that runs as its own service goes on serving while the enforcer restarts."""
-        saved = json.loads(self.store.meta("edge_endpoints") or "[]")
-        return [EdgeEndpoint(ip_address(address), *ports) for address, *ports in saved]
-
-    async def _listen_for_edge(self) -> None:
-        network = self.enforcer.network
-
-        async def on_change(endpoints: list[EdgeEndpoint]) -> None:
-            if self._stopping:
-                return
-            saved = [[str(each.address), *astuple(each)[1:]] for each in endpoints]
-            self.store.set_meta("edge_endpoints", json.dumps(saved).encode())
-            self.audit.record("edge_connected" if endpoints else "edge_lost")
-            await network.point_at_edge(endpoints)
-            if not endpoints:
-                asyncio.get_running_loop().call_later(0.2, self._keep_edge_running)
-
-        self._edge_server = await network.edge.listen(on_change)
-        if self._edge_process:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(network.edge.ready.wait(), _EDGE_START_SECONDS)
-
-    def _keep_edge_running(self) -> None:
-        running = self._edge_process and self._edge_process.poll() is None
-        if self.settings.start_edge and not running and not self._stopping:
-            # It gets none of this process's environment, which may have secrets.
-            self._edge_process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-m",
-                    "quotad.edge",
-                    str(self.settings.socket),
-                    str(self.settings.edge_uid),
-                    str(os.getpid()),
-                ],
-                env={},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        syscalls.return_free_memory()
 
     async def _renew_lease(self) -> None:
         self.enforcer.network.meter.renew_lease(self.settings.lease)
 
     async def _housekeep(self) -> None:
-        self._keep_edge_running()
+        self.edge.keep_running()
         self._watch.sweep()
         self.enforcer.save_totals()
         await self.custody.denials.collect()
@@ -250,16 +191,10 @@ class Daemon:
     async def _prune(self) -> None:
         while retention.prune(self.store, time.time() - self.settings.retention):
             await asyncio.sleep(0.02)
+        syscalls.return_free_memory()
 
     def _record_rejection(self, receiver: str, incident: Incident, cause: str) -> None:
         self.audit.record("alert_rejected", receiver=receiver, alert=incident.alert.headline, cause=cause)
-
-    def stop(self) -> None:
-        """Every guard stays in force."""
-        self._stopping = True
-        if self._edge_process:
-            self._edge_process.kill()
-            self._edge_process.wait()
 
 
 def stop_signal() -> asyncio.Event:
@@ -285,13 +220,15 @@ async def _serve(settings: Settings, policy_path: Path) -> None:
         _tell_systemd_ready()
         await stop.wait()
     finally:
-        daemon.stop()
+        # Every guard stays in force.
+        daemon.edge.stop()
     async with daemon.enforcer.changing:
         await daemon.custody.denials.collect()
         daemon.audit.record("stopped")
         daemon.enforcer.save_totals()
         daemon.store.commit(insist=True)
         await daemon.economy.stop()
+        await daemon.enforcer.network.stale_flows.clear_all()
     await close_connections()
     for path in (settings.socket, Path(protocol.socket_path(str(settings.socket)))):
         path.unlink(missing_ok=True)

@@ -22,26 +22,20 @@ class Review:
     next_in: float | None = None
 
 
-def _totals(sandbox: Sandbox) -> dict[str, float]:
-    counted = sandbox.activity.totals() if sandbox.activity else {}
-    totals = {**counted, "sustained_cpu": sandbox.record.readings.get("cpu_time", 0)}
-    totals |= {"denied_burst": sandbox.denied, "loop": sandbox.repeats}
-    return {name: total for name, total in totals.items() if name not in sandbox.unseen_signals}
-
-
 def review(held: Held) -> Review:
     session, now, found = held.session, time.monotonic(), Review()
     settings = session.effective.signals
-    enabled = settings.enabled() if session.posture.state != "closed" else {}
+    enabled = settings.enabled if session.posture.state != "closed" else {}
     fired = {(firing.sandbox, firing.rule): firing for firing in session.signals}
     session.signals, waits = [], []
     for sandbox in held.sandboxes.values():
-        ring_at = {}
-        for name, total in _totals(sandbox).items():
-            if (signal := enabled.get(name)) is None:
+        ring_at: dict[str, int] = {}
+        totals = sandbox.totals()
+        for rule, signal in enabled.items():
+            if (total := totals.get(name := signal.watches)) is None:
                 continue
-            window, rule = sandbox.windows.setdefault(name, Window()), f"signals.{name}"
-            level = signals.level(signal, window, now, total, sandbox.cores if name == "sustained_cpu" else None)
+            window = sandbox.windows.get(rule) or sandbox.windows.setdefault(rule, Window())
+            level = signals.level(signal, window, now, total, sandbox.cores if name == "cpu_time" else None)
             sandbox.levels[rule] = level
             firing = fired.get((sandbox.id, rule))
             # A new threshold is judged afresh.
@@ -49,11 +43,12 @@ def review(held: Held) -> Review:
             if signals.fires(signal, window, level, fired=firing is not None):
                 session.signals.append(_keep_firing(firing, signal, rule, sandbox, level, found))
             elif name in COUNTED:
-                ring_at[name] = int(total) + math.ceil(signal.above * signals.STEP)
+                mark = int(total) + math.ceil(signal.above * signals.STEP)
+                ring_at[name] = min(mark, ring_at.get(name, mark))
                 continue
-            elif name != "sustained_cpu" or signal.span * signals.STEP > _BUSY_ONES_READ_WITHIN:
+            elif name not in sandbox.record.readings or signal.span * signals.STEP > _BUSY_ONES_READ_WITHIN:
                 continue
-            # Nothing rings for these: one that fires has no more to say, and CPU time is only read.
+            # Nothing rings for these: one that fires has no more to say, and a cgroup is only read.
             waits.append(signal.span * signals.STEP)
         if sandbox.activity:
             sandbox.activity.arm(ring_at, settings.port_scan.span)

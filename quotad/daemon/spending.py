@@ -105,9 +105,14 @@ class Spending:
             tab = habits.tab = _Tab((profile, policy, day), purses, checked, held.session.next_marks())
         return tab
 
-    def _check(self, order: Order) -> tuple[Held, _Habits, _Tab]:
-        if (held := self._enforcer.network.sandboxes.get(order.sandbox)) is None or held.session.posture.cut:
+    def running(self, sandbox_id: str) -> Sandbox:
+        if (sandbox := self._enforcer.index.by_id.get(sandbox_id)) is None or sandbox.held.session.posture.cut:
             raise Refusal("session_stopped", "the session is paused or has tripped")
+        return sandbox
+
+    def _check(self, order: Order) -> tuple[Held, _Habits, _Tab]:
+        sandbox = self.running(order.sandbox)
+        held = sandbox.held
         habits = self._habits.get(held) or self._habits.setdefault(held, _Habits())
         tab, profile = self._tab_of(held, habits), held.session.effective
         signal = profile.signals.loop
@@ -115,7 +120,6 @@ class Spending:
             signal.enabled
             and (repeats := habits.loops.repeats(order.fingerprint, time.monotonic(), signal.span)) > signal.above
         ):
-            sandbox = held.sandboxes[order.sandbox]
             is_firing = sandbox in habits.repeats or any(each.rule == "signals.loop" for each in held.session.signals)
             habits.repeats[sandbox] = habits.repeats.get(sandbox, 0) + (1 if is_firing else repeats)
             self._judge_soon(held, habits)

@@ -41,7 +41,11 @@ def _always_terminating(loaded: LoadedPolicy) -> LoadedPolicy:
     """Nobody can resume a session whose daemon is private."""
     profiles = []
     for profile in loaded.policy.profiles:
-        acting = {name: each.model_copy(update=_TERMINATE) for name, each in profile.signals if each.action}
+        acting = {
+            rule.removeprefix("signals."): each.model_copy(update=_TERMINATE)
+            for rule, each in profile.signals.enabled.items()
+            if each.action
+        }
         sections = {"breaker": profile.breaker.model_copy(update=_TERMINATE)}
         profiles.append(profile.model_copy(update={**sections, "signals": profile.signals.model_copy(update=acting)}))
     return dataclasses.replace(loaded, policy=loaded.policy.model_copy(update={"profiles": tuple(profiles)}))
@@ -73,8 +77,9 @@ async def _serve(settings: Settings, policy: LoadedPolicy) -> None:
         asyncio.get_running_loop().remove_reader(sys.stdin)
         await daemon.enforcer.changing.acquire()
         await daemon.economy.stop()
+        await daemon.enforcer.network.stale_flows.clear_all()
     finally:
-        daemon.stop()
+        daemon.edge.stop()
 
 
 def main(policy_name: str) -> None:

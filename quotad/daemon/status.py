@@ -1,6 +1,8 @@
 """What `status` shows. Controls are read back from the kernel, not copied from the policy."""
 
+import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from quotad.core import budgets
@@ -15,6 +17,9 @@ from quotad.kernel.cgroup import CgroupGone
 from quotad.kernel.links import addresses_of
 from quotad.store.sandbox_record import Control, SandboxRecord
 
+# Most sandboxes have the same ones.
+_shared_control = lru_cache(maxsize=256, typed=True)(Control)
+
 
 async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
     """Refresh `record.controls`. A sandbox that has ended keeps those that it last had."""
@@ -24,11 +29,11 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
     profile = held.session.effective
     faults: dict[str, str | None] = {**sandbox.obstacles(profile)}
     faults["network"] = network_fault = network_fault or faults.get("network")
-    faults |= {f"signals.{name}": cause for name, cause in sandbox.unseen_signals.items()}
     values: dict[str, float | None] = {"network": None, "breaker.action": None}
     values |= {f"limits.{key}": value for key, value in limits.values_of(profile.limits).items()}
     values |= {f"budgets.{name}": limit for name, limit in held.session.limits.items()}
-    signals = {f"signals.{name}": signal for name, signal in profile.signals.enabled().items()}
+    signals = profile.signals.enabled
+    faults |= {rule: sandbox.unseen.get(signal.watches) for rule, signal in signals.items()}
     values |= {rule: signal.above for rule, signal in signals.items()}
     only_alerting = {rule for rule, signal in signals.items() if not signal.action}
 
@@ -48,7 +53,7 @@ async def read_controls(held: Held, sandbox: Sandbox, network: Network) -> None:
             faults[f"limits.{key}"] = faults.get(f"limits.{key}") or sandbox.limit_fault(profile, key, value)
         observed = values.keys() if profile.observes else only_alerting
         sandbox.record.controls = {
-            rule: Control(
+            sys.intern(rule): _shared_control(
                 state="unavailable" if faults.get(rule) else "observed" if rule in observed else "enforced",
                 limit=value,
                 level=sandbox.levels.get(rule),

@@ -1,16 +1,16 @@
 """Work that runs beside the enforcer's loop."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import structlog
+from quotad.daemon import logs
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
-_log = structlog.get_logger()
 # The loop holds tasks only weakly.
 _running: set[asyncio.Task[Any]] = set()
 
@@ -26,7 +26,7 @@ def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
 def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
-        _log.error("task_failed", exc_info=error)
+        logs.write(logging.ERROR, "task_failed", error=error)
 
 
 async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:

@@ -14,7 +14,6 @@ from quotad.core.signals import Firing
 from quotad.daemon import containment, signalling
 from quotad.daemon.audit import Audit
 from quotad.daemon.held import Held
-from quotad.daemon.metrics import Metrics
 from quotad.daemon.network import Network
 from quotad.daemon.paging import Pager
 from quotad.daemon.revoking import Revoker
@@ -24,15 +23,12 @@ from quotad.daemon.witness import Witness
 
 
 class Tripping:
-    def __init__(
-        self, network: Network, audit: Audit, metrics: Metrics, witness: Witness, revoker: Revoker, pager: Pager
-    ) -> None:
+    def __init__(self, network: Network, audit: Audit, witness: Witness, revoker: Revoker, pager: Pager) -> None:
         self.revoker = revoker
         self.pager = pager
         self.line_of: Callable[[Held, str], str | None] = lambda held, rule: None
         self._network = network
         self._audit = audit
-        self._metrics = metrics
         self._witness = witness
 
     def move(
@@ -56,9 +52,7 @@ class Tripping:
             trip.line = self.line_of(held, trip.rule)
             facts = trip.model_dump(include={"rule", "limit", "used", "cause", "action", "line"})
             self._audit.record("tripped", session, **facts, **details)
-            if not session.is_canary:
-                self._metrics.trips.labels(trip.rule, trip.action).inc()
-                processes = self._take_evidence(held, trip, list(held.sandboxes.values()))
+            processes = self._take_evidence(held, trip, list(held.sandboxes.values()))
         else:
             if given is Input.RESUME:
                 signalling.start_afresh(held)
@@ -80,7 +74,7 @@ class Tripping:
     def reimpose(self, held: Held) -> None:
         """Finish what a daemon that died in the middle of a change had begun."""
         finish, trip = containment.contain(held, time.monotonic()), held.session.trip
-        if trip and trip.evidence is None and not held.session.is_canary:
+        if trip and trip.evidence is None:
             self._take_evidence(held, trip, list(held.sandboxes.values()))
         self._read_back(held, spawn(finish(None)))
 
@@ -90,22 +84,18 @@ class Tripping:
 
     async def _record_steps(self, held: Held, trip: Trip | None, finishing: "asyncio.Task[list[Step]]") -> list[Step]:
         session, steps = held.session, await finishing
+        of_trip = trip.rule if trip and not trip.steps else None
         if trip:
             # A step that is taken again, as after a restart, is listed again only if its result is new.
             known = {(step.step, step.sandbox, step.result) for step in trip.steps}
             trip.steps += [step for step in steps if (step.step, step.sandbox, step.result) not in known]
-            if not known and not session.is_canary:
-                self._metrics.containment.observe(max((step.seconds for step in steps), default=0))
-        for step in steps:
-            if step.result == "failed":
-                self._metrics.failed_steps.labels(step.step).inc()
         if steps:
-            self._audit.record("read_back", session, steps=[step.model_dump(exclude_none=True) for step in steps])
+            shown = [step.model_dump(exclude_none=True) for step in steps]
+            self._audit.record("read_back", session, steps=shown, of_trip=of_trip)
         spawn(held.tell_systemd(self._network.janitor))
         return steps
 
     def note_signal(self, held: Held, firing: Firing) -> None:
-        self._metrics.signals.labels(firing.rule).inc()
         self._audit.record("signal", held.session, **firing.model_dump(exclude={"since", "evidence"}))
         self._take_evidence(held, firing, [held.sandboxes[firing.sandbox]])
 

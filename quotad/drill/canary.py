@@ -16,6 +16,7 @@ from quotad.client import Client
 from quotad.errors import QuotadError
 from quotad.kernel import mounts, pool
 from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, enable_controllers, kill_and_remove
+from quotad.policy.addresses import family_of
 
 PORT, DNS_PORT = 9, 53
 _NOBODY = 65534
@@ -71,8 +72,8 @@ class Sink(_Host):
         with syscalls.inside_network(self.namespace):
             for address in self.link.addresses:
                 for port in (PORT, DNS_PORT):
-                    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-                    self._sockets.append(listener := socket.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+                    listener = socket.socket(family_of(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+                    self._sockets.append(listener)
                     listener.setsockopt(socket.SOL_SOCKET, syscalls.SO_RCVBUFFORCE, 8 << 20)
                     listener.bind(("", port) if address.version == 4 else (str(address), port))
 

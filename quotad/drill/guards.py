@@ -15,6 +15,7 @@ from typing import Any
 from quotad import hook
 from quotad.drill.canary import DNS_PORT, PORT, Canary, Sink
 from quotad.kernel.cgroup import CgroupGone, pids_under
+from quotad.policy.addresses import family_of
 
 _MEGABYTE = 1 << 20
 _PATIENCE = 20
@@ -117,7 +118,7 @@ def _arrivals(canary: Canary, sink: Sink, flows: int, each: int, data: bytes, po
     def send() -> None:
         for address in sink.link.addresses:
             for _ in range(flows):
-                sender = socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM)
+                sender = socket.socket(family_of(address), socket.SOCK_DGRAM)
                 for _ in range(each):
                     with suppress(OSError):
                         sender.sendto(data, (str(address), port))

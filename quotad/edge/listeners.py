@@ -13,7 +13,7 @@ from quotad.edge.relay import Relay, tune
 from quotad.edge.splicing import receive, send
 from quotad.edge.tenants import MAX_CONNECTIONS, Tenant, Tenants
 from quotad.edge.upstream import Upstream
-from quotad.policy.addresses import Address, parse_address
+from quotad.policy.addresses import Address, family_of, parse_address
 
 _IP_FREEBIND = 15
 _IDLE_DNS_SECONDS = 10
@@ -24,7 +24,7 @@ Serve = Callable[[Tenant, socket.socket], Awaitable[None]]
 
 
 def _bind(address: Address, kind: int) -> socket.socket:
-    bound = socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, kind | socket.SOCK_NONBLOCK)
+    bound = socket.socket(family_of(address), kind | socket.SOCK_NONBLOCK)
     # The address is a local route, which IPv6 does not count as one of the node's.
     bound.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)
     bound.bind((str(address), 0))

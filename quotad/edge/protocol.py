@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BaseModel,
     Field,
-    IPvAnyAddress,
     StrictBool,
     StrictFloat,
     StrictInt,
@@ -20,6 +19,7 @@ from pydantic import (
 )
 
 from quotad.gateway.refusals import Code, Refusal
+from quotad.policy.base import IpAddress
 from quotad.policy.rules import Verdict
 
 HOST = "quotad.internal"
@@ -56,9 +56,9 @@ class Message(BaseModel):
 
 class Welcome(Message):
     kind: Literal["welcome"] = "welcome"
-    listen: list[IPvAnyAddress]
-    resolvers: list[IPvAnyAddress]
-    extra_metadata: list[IPvAnyAddress]
+    listen: list[IpAddress]
+    resolvers: list[IpAddress]
+    extra_metadata: list[IpAddress]
     cluster_domain: str | None
     sandboxes: list[str]
     """Those that still exist. An edge that outlived the last enforcer forgets the rest."""
@@ -75,12 +75,12 @@ class PutPolicy(Message):
 class PutSandbox(Message):
     kind: Literal["sandbox"] = "sandbox"
     id: str
-    addresses: list[IPvAnyAddress]
+    addresses: list[IpAddress]
     policy: str
     observes: bool
     stopped: bool
     upstreams: tuple[str, ...]
-    polling_tools: frozenset[str]
+    polling_tools: tuple[str, ...]
 
 
 class UpstreamAccess(BaseModel, hide_input_in_errors=True):
@@ -195,7 +195,7 @@ class Report(Message):
         Field(max_length=MAX_REPORTED),
     ] = []
     """Sandbox, rule, host, port, protocol and count."""
-    resolved: Annotated[list[tuple[str, IPvAnyAddress, _Name]], Field(max_length=MAX_REPORTED)] = []
+    resolved: Annotated[list[tuple[str, IpAddress, _Name]], Field(max_length=MAX_REPORTED)] = []
     """Sandbox, address and name."""
 
 

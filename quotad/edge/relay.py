@@ -16,7 +16,7 @@ from quotad.edge.protocol import EdgeRule
 from quotad.edge.splicing import readable, receive, send, writable
 from quotad.edge.tenants import Tenant, Tenants
 from quotad.edge.upstream import Upstream
-from quotad.policy.addresses import Address, parse_address
+from quotad.policy.addresses import Address, family_of, parse_address
 
 _SO_ORIGINAL_DST = 80
 _CHUNK = 1 << 16
@@ -55,9 +55,7 @@ def tune(connection: socket.socket) -> None:
 
 
 async def _connect(address: Address, port: int) -> socket.socket:
-    server = socket.socket(
-        socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-    )
+    server = socket.socket(family_of(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         tune(server)
         with suppress(BlockingIOError):

@@ -130,7 +130,8 @@ class Tenants:
         tenant = self._by_id.setdefault(message.id, Tenant(message.id, [], policy))
         self._set_addresses(tenant, message.addresses)
         tenant.policy, tenant.observes, tenant.stopped = policy, message.observes, message.stopped
-        tenant.tools, tenant.upstreams, tenant.polling_tools = tools, message.upstreams, message.polling_tools
+        tenant.tools, tenant.upstreams = tools, message.upstreams
+        tenant.polling_tools = frozenset(message.polling_tools)
         tenant.end_disallowed_connections()
 
     def remove(self, sandbox_id: str) -> None:

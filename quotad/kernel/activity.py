@@ -13,8 +13,8 @@ from quotad.kernel.slots import Slots
 from quotad.policy.addresses import Address
 
 # In the order of the kernel's counters.
-COUNTED = ("request_burst", "port_scan", "process_burst", "file_burst")
-PROBED = ("process_burst", "file_burst")
+COUNTED = ("flows", "destinations", "processes", "files")
+PROBED = ("processes", "files")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class Activity:
         self.index = index
         self.cgroup_id = cgroup_id
         self.shared = shared
-        self._counters: dict[str, layout.Counter] = dict(zip(COUNTED, shared.counters, strict=True))
+
+    @property
+    def _counters(self) -> dict[str, layout.Counter]:
+        return dict(zip(COUNTED, self.shared.counters[:], strict=True))
 
     def totals(self) -> dict[str, int]:
         return {name: counter.count for name, counter in self._counters.items()}

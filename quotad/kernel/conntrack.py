@@ -1,40 +1,35 @@
 """Forgetting a sandbox's flows, so that the next holder of its address inherits none."""
 
-import errno
 from collections.abc import Collection
-from contextlib import closing
-from socket import AF_INET, AF_INET6
+from contextlib import suppress
 from typing import Any
 
-from pyroute2 import Conntrack, NetlinkError
-from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
+from pyroute2.netlink.nfnetlink.nfctsocket import nfct_msg
 
-from quotad.policy.addresses import Address
+from quotad.kernel import netlink
+from quotad.policy.addresses import Address, parse_address
 
-# Each dump walks all the kernel's buckets, and a filter takes two for an address: as slow as parsing this many.
-_FLOWS_PER_ADDRESS = 100
+_GET, _DELETE = 0x101, 0x102
 
 
-def _flows_of(table: Any, family: int, addresses: set[str]) -> list[Any]:
-    if not (count := table.count()):
-        return []
-    if count < len(addresses) * _FLOWS_PER_ADDRESS:
-        return [each for each in table.dump_entries() if {each.tuple_orig.saddr, each.tuple_reply.saddr} & addresses]
-    return [
-        entry
-        for address in addresses
-        for direction in ("tuple_orig", "tuple_reply")
-        for entry in table.dump_entries(**{direction: NFCTAttrTuple(family, saddr=address)})
-    ]
+def _source(flow: Any, direction: str) -> Address:
+    ends = flow.get_attr(direction).get_attr("CTA_TUPLE_IP")
+    return parse_address(ends.get_attr("CTA_IP_V4_SRC") or ends.get_attr("CTA_IP_V6_SRC"))
 
 
 def forget_flows(addresses: Collection[Address]) -> None:
-    for version in {address.version for address in addresses}:
-        family = AF_INET if version == 4 else AF_INET6
-        with closing(Conntrack(nfgen_family=family)) as table:
-            for entry in _flows_of(table, family, {str(each) for each in addresses if each.version == version}):
-                try:
-                    table.entry("del", tuple_orig=entry.tuple_orig)
-                except NetlinkError as error:
-                    if error.code != errno.ENOENT:
-                        raise
+    """Each call walks the node's whole table, so give many addresses at once."""
+    if not addresses:
+        return
+    table, wanted = netlink.on_node(netlink.NETFILTER), set(addresses)
+    needles = [address.packed for address in wanted]
+
+    def mentions_one(reply: bytes) -> bool:
+        """Decoding is slow, so other flows are passed over by their bytes."""
+        return any(map(reply.__contains__, needles))
+
+    for flow in table.ask(nfct_msg, _GET, netlink.DUMP, keep=mentions_one):
+        if {_source(flow, "CTA_TUPLE_ORIG"), _source(flow, "CTA_TUPLE_REPLY")} & wanted:
+            with suppress(FileNotFoundError):
+                # What the kernel said of a flow names it, zone and all.
+                table.exchange(_DELETE, 0, bytes(flow.data[netlink.HEADER.size :]))

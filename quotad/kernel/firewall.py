@@ -1,5 +1,6 @@
 """Keeping quotad's nftables table in step with the sandboxes that it holds. Not thread-safe."""
 
+import itertools
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,27 +20,25 @@ def table_name(instance: str) -> str:
     return f"quotad_{instance}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Guard:
     """One sandbox's place in the firewall."""
 
     links: tuple[Link, ...]
     rules: Rules
 
-    def is_like(self, other: "Guard | None") -> bool:
-        return other is not None and (self.links, self.rules.key) == (other.links, other.rules.key)
 
-    def elements(self) -> Iterator[tuple[tuple[str, str], str]]:
-        """Each set and key that it occupies, with the value if the set is a map."""
-        for link in self.links:
-            for index, address in enumerate(link.addresses):
-                version, tag = address.version, str(link.tag + index)
-                yield (f"held{version}", str(address)), ""
-                yield (f"tags{version}", tag), ""
-                yield (f"sources{version}", tag), f" : {address}"
-                yield (f"nat{version}", str(address)), f" : goto nat_{self.rules.key}"
-                for name in (f"from{version}", f"to{version}"):
-                    yield (name, str(address)), f" : goto {name}_{self.rules.key}"
+def _elements(links: Iterable[Link], chains: int) -> Iterator[tuple[tuple[str, str], str]]:
+    """Each set and key that a sandbox occupies, with the value if the set is a map."""
+    for link in links:
+        for index, address in enumerate(link.addresses):
+            version, text, tag = address.version, str(address), str(link.tag + index)
+            yield (f"held{version}", text), ""
+            yield (f"tags{version}", tag), ""
+            yield (f"sources{version}", tag), f" : {text}"
+            yield (f"nat{version}", text), f" : goto nat_{chains}"
+            for name in (f"from{version}", f"to{version}"):
+                yield (name, text), f" : goto {name}_{chains}"
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,9 @@ class Firewall:
         self._empty_table = ruleset.empty_table(self.table, metadata, pool, edge_uid)
         self._guards: dict[str, Guard] = {}
         self._users: Counter[str] = Counter()
+        self._chains: dict[str, int] = {}
+        """By the key of their rules, the number in the chains' names."""
+        self._numbers = itertools.count(1)
         self._edge: Sequence[EdgeEndpoint] = ()
         self._upstreams: Collection[tuple[Address, int]] = ()
 
@@ -84,40 +86,54 @@ class Firewall:
         """Replace the whole table in one transaction, whatever state it is in."""
         guards = dict(self._guards if guards is None else guards)
         self._edge = self._edge if edge is None else edge
-        # Noted first, so that if this fails, the repair puts in what is wanted and not what was there.
-        self._guards, self._users = guards, Counter(guard.rules.key for guard in guards.values())
+        self._guards, self._users, self._chains = {}, Counter(), {}
         self.nftables.run(
             f"add table inet {self.table}\ndelete table inet {self.table}\n{self._empty_table}"
             + ruleset.chains_text(self.table, ruleset.edge_chains(self._edge, self._upstreams))
-            + self._chains_for(guard.rules for guard in guards.values())
-            + self._element_commands("add", _elements(guards.values()))
+            + self._note(guards)
         )
 
     def update(self, changes: Mapping[str, Guard | None]) -> None:
         """Add, change or (with None) remove sandboxes, in one transaction."""
-        changes = {
-            name: guard for name, guard in changes.items() if not (guard and guard.is_like(self._guards.get(name)))
-        }
-        old = [self._guards[name] for name in changes if name in self._guards]
-        new = [guard for guard in changes.values() if guard]
-        users = self._users + Counter(guard.rules.key for guard in new) - Counter(guard.rules.key for guard in old)
-        before, after = _elements(old), _elements(new)
-        commands = (
-            self._chains_for(guard.rules for guard in new if guard.rules.key not in self._users)
-            + self._element_commands("delete", {key: "" for key, value in before.items() if after.get(key) != value})
-            + self._element_commands("add", {key: value for key, value in after.items() if before.get(key) != value})
-        )
-        for key in self._users.keys() - users.keys():
-            commands += "".join(f"delete chain inet {self.table} {name}_{key}\n" for name in ruleset.POLICY_CHAINS)
-        for name in changes:
-            self._guards.pop(name, None)
-        self._guards |= {name: guard for name, guard in changes.items() if guard}
-        self._users = users
         try:
-            self.nftables.run(commands or "\n")
+            if commands := self._note(changes):
+                self.nftables.run(commands)
         except NftablesError:
             # Someone has just damaged the table.
             self.rebuild()
+
+    def _note(self, changes: Mapping[str, Guard | None]) -> str:
+        """The commands that make the changes. If those fail, a repair puts in what is wanted, not what was there."""
+        old = {name: self._guards.pop(name) for name in changes if name in self._guards}
+        new = {name: guard for name, guard in changes.items() if guard}
+        self._guards |= new
+        self._users.update(guard.rules.key for guard in new.values())
+        self._users -= Counter(guard.rules.key for guard in old.values())
+        before = {name: (guard.links, self._chains[guard.rules.key]) for name, guard in old.items()}
+        unused = {self._chains.pop(key) for key in self._chains.keys() - self._users.keys()}
+
+        commands = ""
+        for name, guard in new.items():
+            if guard.rules.key not in self._chains:
+                # When a profile is edited, its chains are rewritten, and its sandboxes' elements stay as they are.
+                number = before[name][1] if name in before and before[name][1] in unused else next(self._numbers)
+                commands += self._each_chain("flush", {number} & unused)
+                commands += ruleset.chains_text(self.table, ruleset.policy_chains(guard.rules, number, self._metadata))
+                self._chains[guard.rules.key] = number
+                unused.discard(number)
+
+        after = {name: (guard.links, self._chains[guard.rules.key]) for name, guard in new.items()}
+        had, has = (
+            dict(each for name, place in now.items() if place != other.get(name) for each in _elements(*place))
+            for now, other in ((before, after), (after, before))
+        )
+        commands += self._element_commands("delete", {key: "" for key in had if has.get(key) != had[key]})
+        commands += self._element_commands("add", {key: has[key] for key in has if had.get(key) != has[key]})
+        return commands + self._each_chain("delete", unused)
+
+    def _each_chain(self, verb: str, numbers: Iterable[int]) -> str:
+        names = (f"{name}_{number}" for number in numbers for name in ruleset.POLICY_CHAINS)
+        return "".join(f"{verb} chain inet {self.table} {name}\n" for name in names)
 
     def set_upstreams(self, endpoints: Collection[tuple[Address, int]]) -> None:
         """The only private addresses that the edge may call."""
@@ -129,12 +145,6 @@ class Firewall:
         chains = ruleset.edge_chains(edge, self._upstreams)
         flushes = "".join(f"flush chain inet {self.table} {name}\n" for name in chains)
         self.nftables.run(flushes + ruleset.chains_text(self.table, chains))
-
-    def _chains_for(self, rules: Iterable[Rules]) -> str:
-        distinct = {each.key: each for each in rules}.values()
-        return "".join(
-            ruleset.chains_text(self.table, ruleset.policy_chains(each, self._metadata)) for each in distinct
-        )
 
     def _element_commands(self, verb: str, elements: Mapping[tuple[str, str], str]) -> str:
         by_set = defaultdict(list)
@@ -165,7 +175,3 @@ class Firewall:
                         Refusal(parse_address(sandbox), count, inbound, parse_address(remote), protocol, port)
                     )
         return refusals
-
-
-def _elements(guards: Iterable[Guard]) -> dict[tuple[str, str], str]:
-    return {key: value for guard in guards for key, value in guard.elements()}

@@ -4,9 +4,9 @@ import math
 import mmap
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import psutil
-from pydantic import BaseModel
 
 from quotad.kernel.cgroup import Cgroup
 from quotad.kernel.disks import disks
@@ -20,6 +20,7 @@ CONTROLLERS_FOR = {
     "limits.disk_io": ("io", "memory"),
     "budgets.disk_written": ("io", "memory"),
 }
+CORES = os.cpu_count() or 1
 ISOLATED_CORES = 0.01
 _CPU_PERIOD = 100_000
 
@@ -66,7 +67,7 @@ def cores_allowed(cgroup: Cgroup) -> float:
     cores = read_knob(cgroup, "cpu.max") / _CPU_PERIOD if cgroup.has("cpu.max") else math.inf
     listed = cgroup.read("cpuset.cpus.effective").strip() if cgroup.has("cpuset.cpus.effective") else ""
     spans = [span.split("-") for span in listed.split(",") if span]
-    return min(cores, sum(int(span[-1]) - int(span[0]) + 1 for span in spans) or os.cpu_count() or 1)
+    return min(cores, sum(int(span[-1]) - int(span[0]) + 1 for span in spans) or CORES)
 
 
 def unreclaimable_memory(cgroup: Cgroup) -> int:
@@ -75,11 +76,12 @@ def unreclaimable_memory(cgroup: Cgroup) -> int:
     return int(cgroup.read("memory.current")) - stat["active_file"] - stat["inactive_file"] - stat["slab_reclaimable"]
 
 
-class Ceilings(BaseModel):
+@dataclass(slots=True)
+class Ceilings:
     """What the runtime set on a cgroup and what quotad has, so that each can change without erasing the other."""
 
-    theirs: Knobs = {}
-    ours: Knobs = {}
+    theirs: Knobs = field(default_factory=dict)
+    ours: Knobs = field(default_factory=dict)
 
     def apply(self, cgroup: Cgroup, wanted: Mapping[str, int]) -> list[str]:
         """Hold each knob at the lower of the two. Returns those that someone had loosened."""

@@ -1,24 +1,19 @@
 """Finding a sandbox's links, as the node sees them."""
 
-import functools
 import os
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from socket import AF_INET, AF_INET6
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
-
-from pydantic import BaseModel, IPvAnyAddress
-from pyroute2 import IPRoute, NetlinkError
 
 from quotad import syscalls
 from quotad.errors import Refused
+from quotad.kernel import routing
 from quotad.kernel.layout import ADDRESSES_PER_LINK
 from quotad.policy.addresses import Address, parse_address
+from quotad.policy.base import IpAddress
 
-_UNICAST_ROUTE = 1
 _SCOPE_LINK = 253
-_CLSACT_INGRESS = 0xFFFF_FFF2
 # Whatever these carry must still leave through one of the sandbox's other links.
 _INNER_KINDS = {
     "veth",
@@ -37,7 +32,8 @@ _INNER_KINDS = {
 }
 
 
-class Link(BaseModel, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Link:
     """The host side of a veth or a tap, and who is on the other side."""
 
     ifindex: int
@@ -45,7 +41,7 @@ class Link(BaseModel, frozen=True):
     kind: str
     host_mac: str
     sandbox_mac: str
-    addresses: tuple[IPvAnyAddress, ...]
+    addresses: tuple[IpAddress, ...]
     bridge: int = 0
     bridge_mac: str = ""
     peer_namespace: int | None = None
@@ -53,28 +49,8 @@ class Link(BaseModel, frozen=True):
     """Marks this link's sealed packets. Given when it is held."""
 
 
-@functools.cache
-def _routes_for(_thread: int) -> Any:
-    return IPRoute()
-
-
-def family_of(address: Address) -> int:
-    return AF_INET if address.version == 4 else AF_INET6
-
-
 def addresses_of(links: Iterable[Link]) -> list[Address]:
     return [address for link in links for address in link.addresses]
-
-
-def node_routes() -> Any:
-    """This thread's netlink socket in the node's namespace."""
-    return _routes_for(threading.get_ident())
-
-
-@contextmanager
-def routes_inside(namespace: int) -> Iterator[Any]:
-    with syscalls.inside_network(namespace), closing(IPRoute()) as routes:
-        yield routes
 
 
 def network_of(pid: int) -> str:
@@ -89,13 +65,12 @@ def _kind(message: Any) -> str:
     return str(message.get(("linkinfo", "kind")) or "device")
 
 
-def host_side(**which: int | str) -> dict[str, Any] | None:
-    """The fields of a Link that the node controls, by `index` or `ifname`. None if there is no such link."""
+def host_side(index: int = 0, name: str | None = None) -> dict[str, Any] | None:
+    """The fields of a Link that the node controls. None if there is no such link."""
     try:
-        (message,) = node_routes().link("get", **which)
-        bridge = message.get("master") or 0
-        (master,) = node_routes().link("get", index=bridge) if bridge else (None,)
-    except NetlinkError:
+        message = routing.on_node().link(index, name)
+        master = routing.on_node().link(bridge) if (bridge := message.get("master") or 0) else None
+    except OSError:
         return None
     return {
         "ifindex": message["index"],
@@ -111,26 +86,23 @@ def host_side(**which: int | str) -> dict[str, Any] | None:
 def forget_neighbours(link: Link) -> None:
     """A held sandbox's own ARP never reaches the node, which would go on using the address's last owner's MAC."""
     for address in link.addresses if link.bridge else ():
-        with suppress(NetlinkError):
-            node_routes().neigh("del", ifindex=link.bridge, dst=str(address), family=family_of(address))
+        with suppress(OSError):
+            routing.on_node().delete_neighbour(link.bridge, address)
 
 
 def has_carrier(ifindex: int) -> bool:
-    (message,) = node_routes().link("get", index=ifindex)
-    return bool(message.get("carrier"))
+    return bool(routing.on_node().link(ifindex).get("carrier"))
 
 
 def has_xdp_program(ifindex: int) -> bool:
-    with suppress(NetlinkError):
-        (message,) = node_routes().link("get", index=ifindex)
-        return bool(message.get(("xdp", "xdp_attached")))
+    with suppress(OSError):
+        return bool(routing.on_node().link(ifindex).get(("xdp", "xdp_attached")))
     return False
 
 
 def ingress_filters(ifindex: int) -> set[tuple[str, int]]:
     """The kind and handle of each tc filter on what comes in on a link."""
-    messages = node_routes().get_filters(index=ifindex, parent=_CLSACT_INGRESS)
-    return {(message.get("kind"), message["handle"]) for message in messages if message["handle"]}
+    return {(each.get("kind"), each["handle"]) for each in routing.on_node().ingress_filters(ifindex) if each["handle"]}
 
 
 def _checked(side: dict[str, Any], sandbox_mac: str, addresses: Sequence[Address]) -> Link:
@@ -152,9 +124,9 @@ def _checked(side: dict[str, Any], sandbox_mac: str, addresses: Sequence[Address
 def _check_routed_here(link: Link, address: Address) -> None:
     """A sandbox's word for its own address counts only if the node agrees."""
     try:
-        (route,) = node_routes().route("get", dst=str(address))
-        routed = route["type"] == _UNICAST_ROUTE and route.get("oif") == (link.bridge or link.ifindex)
-    except NetlinkError:
+        route = routing.on_node().route_to(address)
+        routed = route["type"] == routing.UNICAST and route.get("oif") == (link.bridge or link.ifindex)
+    except OSError:
         routed = False
     if not routed or (link.bridge and route.get("gateway")):
         raise Refused(
@@ -165,12 +137,12 @@ def _check_routed_here(link: Link, address: Address) -> None:
 
 def sources_towards(addresses: Iterable[Address]) -> tuple[Address, ...]:
     """The node's own addresses, as its programs would use them to call these."""
-    routes = [route for address in addresses for route in node_routes().route("get", dst=str(address))]
+    routes = map(routing.on_node().route_to, addresses)
     return tuple(parse_address(source) for route in routes if (source := route.get("prefsrc")))
 
 
 def named_link(name: str, sandbox_mac: str | None, addresses: Sequence[Address]) -> Link:
-    side = host_side(ifname=name)
+    side = host_side(name=name)
     if side is None:
         raise Refused(f"the node has no link named {name!r}; give the host side of the sandbox's veth or tap")
     if sandbox_mac is None:
@@ -189,19 +161,22 @@ def one_in_each_namespace(pids: Iterable[int]) -> list[int]:
 def namespace_id_of(network: str) -> int:
     """The number by which the node's links name a network namespace. One with no link yet is given one."""
     with syscalls.opened(network) as namespace:
-        if (found := node_routes().get_netnsid(fd=namespace)["nsid"]) in (None, -1, 2**32 - 1):
-            node_routes().set_netnsid(fd=namespace)
-            found = node_routes().get_netnsid(fd=namespace)["nsid"]
-    return int(found)
+        return routing.on_node().id_of(namespace)
+
+
+def is_empty(network: str) -> bool:
+    with syscalls.opened(network) as namespace, routing.inside(namespace) as inside:
+        inner = inside.links()
+    return all(_far_end(message) is None for message in inner if message["index"] != routing.LOOPBACK)
 
 
 def links_of(network: str, given: Sequence[Address] = ()) -> list[Link]:
     """Every way out of a network namespace. `given` replaces the addresses that it claims."""
     with syscalls.opened(network) as namespace:
-        with routes_inside(namespace) as routes:
-            inner, claimed = list(routes.link("dump")), list(routes.addr("dump"))
-        sides = {message["index"]: _far_end(message) for message in inner if message["index"] != 1}
-    namespace_id = namespace_id_of(network)
+        with routing.inside(namespace) as inside:
+            inner, claimed = inside.links(), inside.addresses()
+        namespace_id = routing.on_node().id_of(namespace)
+    sides = {message["index"]: _far_end(message) for message in inner if message["index"] != routing.LOOPBACK}
 
     exits = [message for message in inner if sides.get(message["index"]) is not None]
     found = []

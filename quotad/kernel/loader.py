@@ -12,14 +12,14 @@ from pathlib import Path
 from bcc import BPF
 from bcc.libbcc import lib
 
-# By the signal that each serves. A kernel that refuses one leaves that signal unavailable, and nothing else.
+# By what each counts. A kernel that refuses one leaves its signal unavailable, and nothing else.
 PROBES = {
-    "process_burst": (
+    "processes": (
         "count_process",
         BPF.RAW_TRACEPOINT,
         lambda fd: lib.bpf_attach_raw_tracepoint(fd, b"task_newtask"),
     ),
-    "file_burst": ("security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
+    "files": ("security_inode_init_security", BPF.TRACING, lib.bpf_attach_kfunc),
 }
 
 

@@ -63,7 +63,10 @@ class Account:
         self.index = index
         self._elsewhere = elsewhere
         self._shared = shared
-        self._budgets: dict[str, layout.Budget] = dict(zip(KERNEL_COUNTED, shared.budgets, strict=True))
+
+    @property
+    def _budgets(self) -> dict[str, layout.Budget]:
+        return dict(zip(KERNEL_COUNTED, self._shared.budgets[:], strict=True))
 
     @property
     def position(self) -> Position | None:
@@ -153,6 +156,12 @@ class Meter:
         _fill(entry.addresses, b"".join(_packed(address) for address in link.addresses))
         _fill(entry.dead_ends, b"".join(_packed(dead_end(address)) for address in link.addresses))
         libbpf.update(self._links, ctypes.c_uint32(link.ifindex), entry)
+
+    def has_link(self, link: Link, account: Account, activity: Activity, bytes_per_second: int) -> bool:
+        """Whether a link that is held already has these."""
+        entry, wanted = layout.Link(), (account.index, activity.index, bytes_per_second)
+        is_held = libbpf.lookup(self._links, link.ifindex, entry)
+        return is_held and (entry.account, entry.activity, entry.bytes_per_second) == wanted
 
     def close_link(self, ifindex: int) -> None:
         """Forget a link. Its filters, if it still has them, then drop everything."""

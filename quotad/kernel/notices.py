@@ -8,10 +8,9 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from quotad.kernel.nftables import NETLINK_NETFILTER
+from quotad.kernel.netlink import HEADER, NETFILTER, ROUTE
 from quotad.syscalls import SO_RCVBUFFORCE
 
-_HEADER = struct.Struct("=IHHII")
 _LINK_AND_TC_GROUPS = 0x1 | 0x8
 _NFTABLES_GROUP = 1 << 6
 _LINK_CHANGES = {16, 17, 37, 44, 45}  # RTM_NEWLINK, DELLINK, DELQDISC, NEWTFILTER, DELTFILTER
@@ -39,22 +38,22 @@ class _Notices:
 
 class LinkNotices(_Notices):
     def __init__(self) -> None:
-        super().__init__(socket.NETLINK_ROUTE, _LINK_AND_TC_GROUPS)
+        super().__init__(ROUTE, _LINK_AND_TC_GROUPS)
 
     def changed(self) -> set[int]:
         """The indexes of the links that changed. Link and tc messages keep theirs in the same place."""
         return {
-            struct.unpack_from("=i", datagram, _HEADER.size + 4)[0]
+            struct.unpack_from("=i", datagram, HEADER.size + 4)[0]
             for datagram in self._datagrams()
-            if _HEADER.unpack_from(datagram)[1] in _LINK_CHANGES
+            if HEADER.unpack_from(datagram)[1] in _LINK_CHANGES
         }
 
 
 class RuleNotices(_Notices):
     def __init__(self) -> None:
-        super().__init__(NETLINK_NETFILTER, _NFTABLES_GROUP)
+        super().__init__(NETFILTER, _NFTABLES_GROUP)
 
     def editors(self, table: str) -> set[int]:
         """The netlink ports of whoever changed a table. One datagram has one sender's changes."""
         name = table.encode() + b"\0"
-        return {_HEADER.unpack_from(datagram)[4] for datagram in self._datagrams() if name in datagram}
+        return {HEADER.unpack_from(datagram)[4] for datagram in self._datagrams() if name in datagram}

@@ -47,7 +47,7 @@ class Pins:
         self._root = bpffs / f"quotad-{instance}"
         self.maps = self._root / f"v{layout.LAYOUT_VERSION}"
         self._defines = [f"-D{name}={getattr(layout, name)}" for name in _CONSTANTS]
-        sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+        sources = [path.read_bytes() for path in (_HERE / "loader.py", *sorted(_SOURCES.iterdir()))]
         self.build = self.maps / hashlib.sha256(repr((sources, self._defines)).encode()).hexdigest()[:12]
 
     def load(self) -> None:

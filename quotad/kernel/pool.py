@@ -8,24 +8,18 @@ import errno
 import os
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from socket import if_nametoindex
-from typing import Any
-
-from pyroute2 import NetlinkError
 
 from quotad import syscalls
 from quotad.errors import Refused
-from quotad.kernel.links import Link, family_of, host_side, node_routes, routes_inside
+from quotad.kernel import routing
+from quotad.kernel.links import Link, host_side, network_of
 from quotad.policy.addresses import Address
 
-_LOOPBACK = 1
-_LOCAL_TABLE = 255
-_ONLINK = 4
-_NO_DUPLICATE_CHECK = 2
-_PERMANENT = 0x80
 _TRIES = 64
 
 
@@ -38,32 +32,23 @@ def forwards(version: int) -> bool:
     return _sysctl("ipv4/ip_forward" if version == 4 else "ipv6/conf/all/forwarding") == "1"
 
 
-def _local_route(command: str, address: Address) -> None:
-    scope = {"scope": "host"} if address.version == 4 else {}
-    route = {"dst": str(address), "dst_len": address.max_prefixlen, "family": family_of(address)}
-    node_routes().route(command, **route, **scope, type="local", table=_LOCAL_TABLE, oif=_LOOPBACK)
-
-
-def _unless_gone(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-    try:
-        call(*arguments, **keywords)
-    except NetlinkError as error:
-        if error.code not in (errno.ENODEV, errno.ESRCH, errno.ENOENT):
-            raise
-
-
 def delete_link(ifindex: int) -> None:
-    _unless_gone(node_routes().link, "del", index=ifindex)
+    try:
+        routing.on_node().delete_link(ifindex)
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
 
 
 def keep_edge_addresses(addresses: Iterable[Address]) -> None:
     for address in addresses:
-        _local_route("replace", address)
+        routing.on_node().add_local_route(address, exclusive=False)
 
 
 def release_edge_addresses(addresses: Iterable[Address]) -> None:
     for address in addresses:
-        _unless_gone(_local_route, "del", address)
+        with suppress(ProcessLookupError, FileNotFoundError):
+            routing.on_node().delete_local_route(address)
 
 
 def _random_mac() -> str:
@@ -85,19 +70,17 @@ class Pool:
 
     def _claim(self, slots: range, take: Callable[[int], object]) -> int:
         for _ in range(_TRIES):
-            slot = secrets.choice(slots)
-            try:
-                take(slot)
-            except NetlinkError as error:
-                if error.code != errno.EEXIST:
-                    raise
-            else:
+            with suppress(FileExistsError):
+                take(slot := secrets.choice(slots))
                 return slot
         raise Refused(f"{self.ipv4} has no free address; set QUOTAD_POOL_IPV4 to a larger range")
 
     def claim_edge_addresses(self) -> tuple[Address, ...]:
         """Local routes rather than addresses, so that the node never picks one as a source."""
-        slot = self._claim(range(2, self.ipv4.num_addresses // 16), lambda slot: _local_route("add", self.ipv4[slot]))
+        slot = self._claim(
+            range(2, self.ipv4.num_addresses // 16),
+            lambda slot: routing.on_node().add_local_route(self.ipv4[slot], exclusive=True),
+        )
         addresses = self._addresses(slot, _sysctl("ipv6/conf/lo/disable_ipv6") == "0")
         keep_edge_addresses(addresses)
         return addresses
@@ -105,46 +88,33 @@ class Pool:
     def connect(self, pid: int) -> Link:
         """Give a process's empty network namespace a routed veth to the node."""
         host_mac, sandbox_mac = _random_mac(), _random_mac()
-        node = node_routes()
-        with syscalls.opened(f"/proc/{pid}/ns/net") as namespace:
-            peer = {"ifname": "eth0", "address": sandbox_mac, "net_ns_fd": namespace}
+        with syscalls.opened(network_of(pid)) as namespace:
             slot = self._claim(
                 range(self.ipv4.num_addresses // 16, self.ipv4.num_addresses - 1),
-                lambda slot: node.link(
-                    "add", ifname=f"qd{slot:x}", kind="veth", address=host_mac, state="up", peer=peer
-                ),
+                lambda slot: routing.on_node().add_veth(f"qd{slot:x}", host_mac, "eth0", sandbox_mac, namespace),
             )
-            side = host_side(ifname=f"qd{slot:x}") or {}
+            side = host_side(name=f"qd{slot:x}") or {}
             link = Link(**side, sandbox_mac=sandbox_mac, addresses=self._addresses(slot, forwards(6)))
             try:
                 self._configure(link, namespace)
-            except (NetlinkError, OSError):
+            except OSError:
                 delete_link(link.ifindex)
                 raise
         return link
 
     def _configure(self, link: Link, namespace: int) -> None:
-        gateways = self._addresses(1, with_ipv6=True)
-        with routes_inside(namespace) as inside:
+        with routing.inside(namespace) as inside:
             eth0 = if_nametoindex("eth0")
             # In a container it is read-only, and the drill's canaries need no ping.
             if os.access(ping := Path("/proc/sys/net/ipv4/ping_group_range"), os.W_OK):
                 ping.write_text("0 2147483647")
-            for index in (_LOOPBACK, eth0):
-                inside.link("set", index=index, state="up")
-            for address, gateway in zip(link.addresses, gateways, strict=False):
-                width = address.max_prefixlen
-                inside.addr("add", index=eth0, address=str(address), prefixlen=width, flags=_NO_DUPLICATE_CHECK)
-                inside.route("add", family=family_of(address), dst_len=0, gateway=str(gateway), oif=eth0, flags=_ONLINK)
+            for index in (routing.LOOPBACK, eth0):
+                inside.set_up(index)
+            for address, gateway in zip(link.addresses, self._addresses(1, with_ipv6=True), strict=False):
+                inside.add_address(eth0, address)
+                inside.add_default_route(eth0, gateway)
                 # An IPv6 host cannot ask for a neighbour during its link's first second.
-                inside.neigh("add", ifindex=eth0, dst=str(gateway), lladdr=link.host_mac, state=_PERMANENT)
-        node = node_routes()
+                inside.add_neighbour(eth0, gateway, link.host_mac)
         for address in link.addresses:
-            node.route(
-                "add",
-                dst=str(address),
-                dst_len=address.max_prefixlen,
-                family=family_of(address),
-                oif=link.ifindex,
-            )
-            node.neigh("add", ifindex=link.ifindex, dst=str(address), lladdr=link.sandbox_mac, state=_PERMANENT)
+            routing.on_node().add_route(link.ifindex, address)
+            routing.on_node().add_neighbour(link.ifindex, address, link.sandbox_mac)

@@ -39,7 +39,7 @@ DENIAL_KEYS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Rules:
     """What the firewall needs of a profile. Sandboxes with equal rules share chains."""
 
@@ -176,15 +176,14 @@ def _shortcuts(rules: Rules, version: int, direction: str) -> list[str]:
     ]
 
 
-def policy_chains(rules: Rules, metadata: frozenset[Address]) -> dict[str, list[str]]:
+def policy_chains(rules: Rules, number: int, metadata: frozenset[Address]) -> dict[str, list[str]]:
     """Each chain comes after those that it jumps to."""
-    key = rules.key
     chains = {"out": _outbound(rules, metadata), "in": _inbound(rules), "nat": _redirects(rules)}
     for version in FAMILIES:
         chains[f"from{version}"] = [
             *_shortcuts(rules, version, "original"),
-            f"ct direction original jump out_{key}",
-            f"ct direction reply jump in_{key}",
+            f"ct direction original jump out_{number}",
+            f"ct direction reply jump in_{number}",
             # A packet's type can be set only in prerouting, and those chains serve other hooks too.
             f"meta priority {STAMP_ADMITTED} {_UNSEAL}",
             "drop",
@@ -192,10 +191,10 @@ def policy_chains(rules: Rules, metadata: frozenset[Address]) -> dict[str, list[
         # What has no direction stays unstamped: the link's filter answers neighbour discovery, and drops the rest.
         chains[f"to{version}"] = [
             *_shortcuts(rules, version, "reply"),
-            f"ct direction reply goto out_{key}",
-            f"ct direction original goto in_{key}",
+            f"ct direction reply goto out_{number}",
+            f"ct direction original goto in_{number}",
         ]
-    return {f"{name}_{key}": chains[name] for name in reversed(POLICY_CHAINS)}
+    return {f"{name}_{number}": chains[name] for name in reversed(POLICY_CHAINS)}
 
 
 def edge_chains(endpoints: Iterable[EdgeEndpoint], upstreams: Iterable[tuple[Address, int]]) -> dict[str, list[str]]:

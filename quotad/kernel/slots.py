@@ -33,7 +33,9 @@ class Slots(Generic[Entry]):
             index = (self._next + step) % layout.MAX_ACCOUNTS
             if not self._entries[index].owner:
                 self._next = index + 1
-                self._entries[index] = self._kind(owner=owner, **fields)
+                # Not by assignment, for which ctypes would keep an object for each index.
+                fresh = self._kind(owner=owner, **fields)
+                ctypes.memmove(ctypes.byref(self._entries[index]), ctypes.byref(fresh), ctypes.sizeof(fresh))
                 return index, self._entries[index], True
         raise Refused(f"this node already holds {layout.MAX_ACCOUNTS} sandboxes; wait for one to end")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from socket import AF_INET, AF_INET6, inet_ntop
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
@@ -75,6 +76,15 @@ def parse_address(text: str) -> Address:
     """An address, with the socket API's `::ffff:a.b.c.d` read as the IPv4 address that it stands for."""
     address = ip_address(text.partition("%")[0])
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def family_of(address: Address) -> int:
+    return AF_INET if address.version == 4 else AF_INET6
+
+
+def address_text(address: Address) -> str:
+    """`str` is slow for IPv6."""
+    return inet_ntop(family_of(address), address.packed)
 
 
 def is_private(address: Address) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,10 +18,11 @@ from pydantic import (
 )
 
 from quotad.policy import units
+from quotad.policy.addresses import Address, address_text
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
     def as_written(self) -> dict[str, Any]:
         """The section with its units spelled out. Validating the result gives an equal section."""
@@ -94,6 +96,12 @@ def by_kind(kinds: Mapping[str, type[Section]]) -> PlainValidator:
     return PlainValidator(read)
 
 
+def _read_address(given: Any) -> Address:
+    return given if isinstance(given, Address) else ip_address(given)
+
+
+# pydantic's own type takes ten times as long, which tells with a thousand sandboxes.
+IpAddress = Annotated[Address, PlainValidator(_read_address), PlainSerializer(address_text, return_type=str)]
 NotZero = AfterValidator(_not_zero)
 AnyCase = BeforeValidator(lambda value: scalar(value).strip().lower())
 OneOrMany = BeforeValidator(_as_list)

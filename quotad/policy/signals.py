@@ -1,6 +1,7 @@
 """The `signals` section. docs/signals.md has the measurements behind the defaults."""
 
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -21,7 +22,14 @@ def _at_least(shortest: int) -> AfterValidator:
 Span = Annotated[Duration, _at_least(1)]
 
 
+Total = Literal["cpu_time", "disk_written", "flows", "destinations", "processes", "files", "denials", "repeats"]
+"""What the daemon counts for each sandbox."""
+
+
 class Signal(Section):
+    watches: ClassVar[Total]
+    """It fires when this has grown by more than `above` within `span`."""
+
     enabled: bool = True
     """With `false` it is not counted."""
     action: Action | None = None
@@ -33,6 +41,7 @@ class Signal(Section):
 class SustainedCpu(Signal):
     """Average use of the cores that the sandbox is allowed."""
 
+    watches = "cpu_time"
     above: Percent = 0.7
     """The threshold."""
     span: Span = Field(600.0, alias="for")
@@ -42,6 +51,7 @@ class SustainedCpu(Signal):
 class ProcessBurst(Signal):
     """New processes. Threads do not count."""
 
+    watches = "processes"
     above: Threshold = 20_000
     """The threshold."""
     span: Span = Field(30.0, alias="per")
@@ -51,6 +61,7 @@ class ProcessBurst(Signal):
 class FileBurst(Signal):
     """New files, folders and links."""
 
+    watches = "files"
     above: Threshold = 250_000
     """The threshold."""
     span: Span = Field(60.0, alias="per")
@@ -60,6 +71,7 @@ class FileBurst(Signal):
 class RequestBurst(Signal):
     """New outbound flows."""
 
+    watches = "flows"
     above: Threshold = 3000
     """The threshold."""
     span: Span = Field(10.0, alias="per")
@@ -69,6 +81,7 @@ class RequestBurst(Signal):
 class PortScan(Signal):
     """Distinct destinations, each an address and a port."""
 
+    watches = "destinations"
     above: Threshold = 150
     """The threshold."""
     span: Span = Field(300.0, alias="per")
@@ -78,6 +91,7 @@ class PortScan(Signal):
 class DeniedBurst(Signal):
     """Refused outbound packets, look-ups and names."""
 
+    watches = "denials"
     above: Threshold = 300
     """The threshold."""
     # Denials are collected every few seconds.
@@ -88,6 +102,7 @@ class DeniedBurst(Signal):
 class Loop(Signal):
     """The same call again and again, alone or in a cycle. Past the threshold it is refused too."""
 
+    watches = "repeats"
     above: Threshold = 5
     """The threshold."""
     span: Span = Field(600.0, alias="per")
@@ -107,5 +122,8 @@ class Signals(Section):
     denied_burst: DeniedBurst = DeniedBurst()
     loop: Loop = Loop()
 
+    @cached_property
     def enabled(self) -> dict[str, Signal]:
-        return {name: signal for name, signal in self if signal.enabled}
+        """By rule."""
+        signals = {f"signals.{name}": getattr(self, name) for name in Signals.model_fields}
+        return {rule: signal for rule, signal in signals.items() if signal.enabled}

@@ -15,8 +15,8 @@ from quotad.kernel.cgroup import cgroup_of, pids_under
 from quotad.kernel.links import Link
 from quotad.kernel.workspaces import Workspace
 from quotad.policy.base import AnyCase
-from quotad.runtimes import gpus
-from quotad.store.sandbox_record import Monitor, PodRecord, Runtime, VmmKind
+from quotad.runtimes import gpus, monitors
+from quotad.store.sandbox_record import Monitor, PodRecord, Runtime
 
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 
@@ -28,7 +28,7 @@ class Target(BaseModel, extra="forbid"):
     addresses: list[IPvAnyAddress] = []
     mac: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{2}(:[0-9a-fA-F]{2}){5}$")] | None = None
     runtime: Annotated[Runtime, AnyCase] | None = None
-    vmm: Annotated[VmmKind, AnyCase] | None = None
+    vmm: Annotated[str, AnyCase] | None = None
     vmm_socket: AbsolutePath | None = None
     workspace: AbsolutePath | None = None
     rootfs: AbsolutePath | None = None
@@ -41,6 +41,8 @@ class Target(BaseModel, extra="forbid"):
             raise ValueError("give either --pid or --cgroup")
         if (self.vmm is None) != (self.vmm_socket is None):
             raise ValueError("give --vmm and --vmm-socket together")
+        if self.vmm not in (None, *monitors.KINDS):
+            raise ValueError(f"--vmm takes one of {', '.join(monitors.KINDS)}")
         return self
 
 
@@ -114,7 +116,7 @@ def _resolve(text: str, root: Path) -> Path:
 
 def _find_links(target: Target, pids: Sequence[int]) -> tuple[list[Link], list[int]]:
     """The links, and the ids of the network namespaces that its processes are in."""
-    side = links.host_side(ifname=target.link) if target.link else None
+    side = links.host_side(name=target.link) if target.link else None
     # A VMM is on the node's network, but its guest has only the tap.
     if target.link and (side is None or side["kind"] != "veth" or not pids):
         return [links.named_link(target.link, target.mac, target.addresses)], []

@@ -14,12 +14,12 @@ from quotad.runtimes.cloud_hypervisor import CloudHypervisor
 from quotad.runtimes.firecracker import Firecracker
 from quotad.runtimes.qemu import Qemu
 from quotad.runtimes.vmm import Vmm, VmmFailure
-from quotad.store.sandbox_record import Monitor, VmmKind
+from quotad.store.sandbox_record import Monitor
 from quotad.syscalls import peer_credentials
 
 Result = TypeVar("Result")
 
-_KINDS: dict[VmmKind, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker, "cloud-hypervisor": CloudHypervisor}
+KINDS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker, "cloud-hypervisor": CloudHypervisor}
 _ATTACH_SECONDS = 5
 _SENSELESS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, asyncio.LimitOverrunError)
 
@@ -43,7 +43,7 @@ async def ask(monitor: Monitor, question: Callable[[Vmm], Awaitable[Result]], se
         if is_replaced(monitor):
             raise VmmFailure("its socket has been removed or replaced")
         async with asyncio.timeout(seconds):
-            return await question(_KINDS[monitor.kind](monitor.socket))
+            return await question(KINDS[monitor.kind](monitor.socket))
     except TimeoutError:
         raise VmmFailure(f"no answer in {seconds:g} s") from None
     except (OSError, EOFError, aiohttp.ClientError) as error:
@@ -52,7 +52,7 @@ async def ask(monitor: Monitor, question: Callable[[Vmm], Awaitable[Result]], se
         raise VmmFailure("its answer made no sense") from None
 
 
-async def find_monitor(kind: VmmKind, path: str, cgroup: Path, root: Path) -> Monitor:
+async def find_monitor(kind: str, path: str, cgroup: Path, root: Path) -> Monitor:
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
             probe.connect(path)
@@ -69,4 +69,4 @@ async def find_monitor(kind: VmmKind, path: str, cgroup: Path, root: Path) -> Mo
             f"{kind} at {path} cannot be controlled: {error}; check --vmm, and give quotad a socket of its own"
         ) from None
     # Page tables, the host's and the second stage's, take a 256th of what they map.
-    return monitor.model_copy(update={"memory_needed": guest + guest // 256 + _KINDS[kind].overhead})
+    return monitor.model_copy(update={"memory_needed": guest + guest // 256 + KINDS[kind].overhead})

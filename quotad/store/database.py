@@ -38,7 +38,7 @@ class Store:
             self.connection = sqlite3.connect(self.path, timeout=0.05)
             self.connection.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;"
-                "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = ON"
+                "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = ON; PRAGMA cache_size = -500"
             )
             migrate(self.connection, str(self.path))
             corruption.check(self.connection, self.path)

@@ -89,4 +89,4 @@ def idle_sessions(connection: sqlite3.Connection, states: list[str], limit: int,
     for state in states:
         idle = (data for session_id, data in connection.execute(query, (state,)) if session_id not in live)
         found += [Session.model_validate_json(data) for data in islice(idle, limit)]
-    return found
+    return [session for session in found if not session.is_canary]

@@ -4,8 +4,6 @@ import os
 import secrets
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from quotad.syscalls import opened
 
 
@@ -26,6 +24,6 @@ def random_key(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def signing_key(state_dir: Path) -> Ed25519PrivateKey:
+def grant_key(state_dir: Path) -> bytes:
     """It never leaves the node, so whoever can write to the shared database cannot make a grant."""
-    return Ed25519PrivateKey.from_private_bytes(random_key(state_dir / "grant.key"))
+    return random_key(state_dir / "grant.key")

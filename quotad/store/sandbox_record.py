@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, IPvAnyAddress
+from pydantic import BaseModel, Field
 
 from quotad.kernel.limits import Ceilings
 from quotad.kernel.links import Link
 from quotad.kernel.workspaces import Workspace
+from quotad.policy.base import IpAddress
 
 Runtime = Literal["process", "gvisor", "vm"]
-VmmKind = Literal["qemu", "firecracker", "cloud-hypervisor"]
 
 
 class Monitor(BaseModel):
     """A VM's monitor, and what quotad has asked of it."""
 
-    kind: VmmKind
+    kind: str
     socket: str
     socket_id: tuple[int, int]
     memory_needed: int = 0
@@ -32,7 +32,7 @@ class PodRecord(BaseModel):
     is_warm: bool = False
     """It has yet to be claimed from its pool."""
     probe_ports: tuple[int, ...] = ()
-    probed_from: tuple[IPvAnyAddress, ...] = ()
+    probed_from: tuple[IpAddress, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Control:
     cause: str | None = None
 
 
-class SandboxRecord(BaseModel):
+class SandboxRecord(BaseModel, cache_strings="keys"):
     id: str
     session: str
     boot_id: str
@@ -61,7 +61,7 @@ class SandboxRecord(BaseModel):
     workspace: Workspace | None = None
     gpus: int | None = None
     """None if it cannot be known."""
-    ceilings: Ceilings = Ceilings()
+    ceilings: Ceilings = Field(default_factory=Ceilings)
     readings: dict[str, float] = {}
     """By budget, the cgroup's counter when it was last charged."""
     limit_hits: dict[str, int] = {}

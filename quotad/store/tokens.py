@@ -6,9 +6,7 @@ import secrets
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
+from quotad.core import ciphers
 from quotad.store.keys import random_key, write_durably
 
 _NONCE = 12
@@ -30,14 +28,14 @@ class Tokens:
     def keep(self, name: str, token: str) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         nonce = secrets.token_bytes(_NONCE)
-        write_durably(self._folder / name, nonce + AESGCM(self._key()).encrypt(nonce, token.encode(), name.encode()))
+        write_durably(self._folder / name, nonce + ciphers.encrypt(self._key(), nonce, token.encode(), name.encode()))
 
     def read(self, name: str) -> str | None:
         """None if it is gone, or was encrypted under another key."""
         try:
             sealed = (self._folder / name).read_bytes()
-            return AESGCM(self._key()).decrypt(sealed[:_NONCE], sealed[_NONCE:], name.encode()).decode()
-        except (FileNotFoundError, InvalidTag, ValueError):
+            return ciphers.decrypt(self._key(), sealed[:_NONCE], sealed[_NONCE:], name.encode()).decode()
+        except (FileNotFoundError, ValueError):
             return None
 
     def erase(self, name: str) -> None:

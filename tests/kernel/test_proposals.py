@@ -14,7 +14,7 @@ import pytest
 
 from quotad.core.proposals import Proposal
 from quotad.errors import Refused
-from quotad.store.keys import signing_key
+from quotad.store.keys import grant_key
 from quotad.store.proposals import ProposalBook
 from quotad.store.shared import Postgres as SharedPostgres
 from quotad.store.shared import SharedDatabase
@@ -179,7 +179,7 @@ def plant_grant(daemon, proposal_id, change=lambda proposal: None, signed_ago=0)
     with closing(sqlite3.connect(daemon.state_dir / "ledger.db", timeout=5)) as database, database:
         ((data,),) = database.execute("SELECT data FROM quotad_proposals WHERE id = ?", (proposal_id,))
         proposal, policy = Proposal.model_validate_json(data), daemon.client.sessions()["daemon"]["policy_sha256"]
-        proposal.grant = proposal.sign(signing_key(daemon.state_dir), policy, time.time() - signed_ago)
+        proposal.grant = proposal.sign(grant_key(daemon.state_dir), policy, time.time() - signed_ago)
         proposal.state = "granted"
         change(proposal)
         query = "UPDATE quotad_proposals SET state = 'granted', data = ? WHERE id = ?"

@@ -161,7 +161,7 @@ class Daemon:
     def failures(self):
         """Lines of the log that show a fault in the daemon itself."""
         lines = self.log.read_text().splitlines()
-        return [line for line in lines if not line.startswith("{") or '"task_failed"' in line]
+        return [line for line in lines if not line.startswith("{") or '"level": "error"' in line or '"logger"' in line]
 
     def close(self):
         if self.process and self.process.poll() is None:
