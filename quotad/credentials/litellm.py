@@ -2,12 +2,17 @@
 
 import hashlib
 import re
+from typing import Any
 
 from quotad.core.credentials import Credential
 from quotad.credentials.issuer import Issuer, Kept, Outcome
 from quotad.errors import BadInput
-from quotad.outbound.http import WebAddress
+from quotad.outbound.http import Reply, WebAddress
 from quotad.outbound.secrets import Secret
+
+
+def _says_unknown(reply: Reply) -> bool:
+    return reply.status == 404 and b"Key not found" in reply.content
 
 
 class LiteLlm(Issuer):
@@ -15,15 +20,18 @@ class LiteLlm(Issuer):
     url: WebAddress
     token: Secret
 
+    async def _finds_key(self, method: str, path: str, **options: Any) -> bool:
+        url, headers = f"{self.url.rstrip('/')}/key/{path}", {"Authorization": f"Bearer {self.token.reveal()}"}
+        return (await self.request(method, url, headers=headers, expect=_says_unknown, **options)).status != 404
+
     async def admit(self, kind: str, value: str) -> Kept:
-        if value.startswith("sk-"):
-            return Kept(hashlib.sha256(value.encode()).hexdigest())
-        if not re.fullmatch("[0-9a-f]{64}", value.lower()):
+        digest = hashlib.sha256(value.encode()).hexdigest() if value.startswith("sk-") else value.lower()
+        if not re.fullmatch("[0-9a-f]{64}", digest):
             raise BadInput("give the key (sk-...) or its SHA-256 in hex")
-        return Kept(value.lower())
+        if not await self._finds_key("GET", "info", params={"key": digest}):
+            raise BadInput("LiteLLM knows no such key")
+        return Kept(digest)
 
     async def revoke(self, credential: Credential, token: str) -> Outcome:
-        headers = {"Authorization": f"Bearer {self.token.reveal()}"}
-        url = f"{self.url.rstrip('/')}/key/block"
-        await self.request("POST", url, json={"key": credential.reference}, headers=headers)
-        return Outcome("unconfirmed", "blocked, but LiteLLM's other workers may accept it until their caches expire")
+        fate = "blocked" if await self._finds_key("POST", "block", json={"key": credential.reference}) else "deleted"
+        return Outcome("unconfirmed", f"{fate}, but LiteLLM's other workers may accept it until their caches expire")

@@ -2,8 +2,6 @@
 
 import asyncio
 import ssl
-import time
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -18,23 +16,16 @@ from quotad.edge.enforcer_link import EnforcerLink
 from quotad.edge.front import Visit
 from quotad.gateway import calls, fingerprints
 from quotad.gateway.calls import Call
-from quotad.gateway.prices import Prices, variant_of
+from quotad.gateway.prices import Prices
 from quotad.gateway.refusals import Refusal
-from quotad.gateway.replies import LONGEST_KEPT, Reading, Redactor, StreamReading, tokens_of
+from quotad.gateway.replies import LONGEST_KEPT, Reading, Redactor, StreamReading
 from quotad.gateway.upstreams import Route, Upstream
 
 BOUND_HEADER = "quotad-max-output-tokens"
 # Not OpenAI-Organization and its like, which would choose who pays.
 _ASKED_WITH = ("accept", "content-type", "user-agent", "idempotency-key", "anthropic-version", "anthropic-beta")
-_ANSWERED_WITH: tuple[str, ...] = (
-    "content-type",
-    "retry-after",
-    "x-should-retry",
-    "request-id",
-    "x-request-id",
-    "etag",
-)
-_ANSWERED_WITH += ("x-ratelimit-", "anthropic-ratelimit-")
+_ANSWERED_WITH = ("content-type", "retry-after", "x-should-retry", "request-id", "x-request-id", "etag")
+_RATE_LIMITS = ("x-ratelimit-", "anthropic-ratelimit-")
 # These say that nobody knows whether the work was done.
 _MAY_BE_BILLED = {502, 504, 524}
 _CONNECT_SECONDS = 10
@@ -165,7 +156,7 @@ class Gateway:
         headers = {
             name: value
             for name, value in reply.headers.items()
-            if name.lower().startswith(_ANSWERED_WITH) and key not in value
+            if name.lower().startswith(_ANSWERED_WITH + _RATE_LIMITS) and key not in value
         }
         headers |= {BOUND_HEADER: str(call.bound)} if call and call.is_bounded_here else {}
         is_stream = reply.content_type == "text/event-stream"
@@ -181,7 +172,7 @@ class Gateway:
                         data, reading = data + bytes(reading.kept) * is_stream, None
                 if is_last := content.at_eof():
                     data += reading.finish() if reading else b""
-                    bill.usd = self._cost(access, call, reading) if call and reading else bill.usd
+                    bill.usd = call.cost(reading, access.prices) if call and reading else bill.usd
                 data = redactor.feed(data) + (redactor.finish() if is_last else b"")
                 if response is None and is_last:
                     return web.Response(status=reply.status, headers=headers, body=data)
@@ -200,12 +191,3 @@ class Gateway:
             if request.transport:
                 request.transport.abort()
             return response
-
-    def _cost(self, access: _Access, call: Call, reading: Reading) -> Decimal | None:
-        if (tokens := tokens_of(call.api, reading.usage)) is None:
-            return None
-        # A project's settings can put a call in another tier than it asked for.
-        if (variant := variant_of(reading.facts)) and variant != call.variant:
-            with suppress(Refusal):
-                return access.prices.of(call.model, variant, time.time()).of(tokens)
-        return call.price.of(tokens)

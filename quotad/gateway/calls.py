@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import orjson
 
 from quotad.gateway import fingerprints
-from quotad.gateway.prices import Price, Prices, Tokens, Variant, variant_of
+from quotad.gateway.prices import REGIONAL_RATES, Price, Prices, Tokens, Variant, variant_of
 from quotad.gateway.refusals import Refusal
+from quotad.gateway.replies import Reading, tokens_of
 from quotad.gateway.upstreams import Api
 
 MAX_NESTING = 254
@@ -20,7 +22,7 @@ SHORTEST_BOUND = 256
 """A bound is never lowered past this to fit a budget."""
 
 # A token is at least a byte of the request. These are what a provider adds: its framing, and its prompts for tools.
-_FRAMING_TOKENS, _TOOL_PROMPT_TOKENS, _BUILT_IN_TOOL_TOKENS = 64, 1000, 3000
+_FRAMING_TOKENS, _TOOL_PROMPT_TOKENS, _BUILT_IN_TOOL_TOKENS, _TOOLSET_TOKENS = 64, 1000, 3000, 8000
 # Providers scale images down. gpt-4o-mini counts the largest as 48,169 tokens.
 _IMAGE_TOKENS = {"chat": 50_000, "responses": 50_000, "messages": 10_000}
 _LONG_CONTEXT = 1_000_000
@@ -35,7 +37,8 @@ _MAY_HAVE_MEDIA = re.compile(f'"type":"(?:{"|".join(_NOT_TEXT)})"'.encode())
 _STORED_INPUT = ("previous_response_id", "conversation", "prompt", "thread")
 _OPEN_ENDED = ("web_search_options", "mcp_servers", "container", "audio", "fallbacks", "compaction")
 _RUN_BY_THE_CALLER = re.compile(
-    r"function|custom|namespace|local_shell|apply_patch|computer(_use_preview)?|(bash|text_editor|computer|memory)_\d+"
+    r"function|custom|namespace|local_shell|apply_patch|computer(_use_preview)?"
+    r"|(bash|text_editor|computer|memory|wait|computer_toolset|browser_toolset)_\d+"
 )
 
 
@@ -70,6 +73,17 @@ class Call:
             self.bound = self.document[_BOUND_KEYS[self.api][0]] = int((usd - self.input_usd) / self.usd_per_token)
             self.body = orjson.dumps(self.document)
 
+    def cost(self, reply: Reading, prices: Prices) -> Decimal | None:
+        """None if the reply does not say."""
+        if (tokens := tokens_of(self.api, reply.usage)) is None:
+            return None
+        price = self.price
+        # A project's settings can put a call in another tier than it asked for.
+        if (variant := variant_of(reply.facts | reply.usage)) and variant != self.variant:
+            with suppress(Refusal):
+                price = prices.of(self.model, variant, time.time())
+        return price.of(tokens) * REGIONAL_RATES.get(str(reply.usage.get("inference_geo")), 1)
+
 
 def parse_json(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
@@ -83,9 +97,9 @@ def parse_json(body: bytes) -> dict[str, Any]:
     return document
 
 
-def _whole_number(document: dict[str, Any], key: str) -> int | None:
+def _whole_number(document: dict[str, Any], key: str, least: int = 1) -> int | None:
     value = document.get(key)
-    if value is not None and (type(value) is not int or not 0 < value < 1 << 31):
+    if value is not None and (type(value) is not int or not least <= value < 1 << 31):
         raise Refusal("bad_request", f"{key} must be a positive whole number")
     return value
 
@@ -104,8 +118,16 @@ def _media_in(content: object) -> Iterator[dict[str, Any]]:
             yield from _media_in(block.get("content") or block.get("output"))
 
 
-def _check_has_a_ceiling(document: dict[str, Any]) -> int:
-    """Returns how many tokens its tools add to the prompt."""
+def _tools_defined_in(value: object) -> Iterator[Any]:
+    """Anthropic takes them in the middle of a conversation too."""
+    if isinstance(value, dict) and value.get("type") == "tool_definition":
+        yield value.get("definition") or {}
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tools_defined_in(part)
+
+
+def _check_has_a_ceiling(document: dict[str, Any], body: bytes) -> None:
     for key in _OPEN_ENDED:
         if document.get(key) is not None:
             raise Refusal("unpriced", f"the cost of {key} has no upper bound; leave it out")
@@ -114,7 +136,18 @@ def _check_has_a_ceiling(document: dict[str, Any]) -> int:
         raise Refusal("unpriced", "the cost of compaction by the provider has no upper bound; leave it out")
     if document.get("background"):
         raise Refusal("unpriced", "a background call reports no usage; leave background out")
+    if (document.get("reasoning") or {}).get("mode") not in {None, "standard"}:
+        raise Refusal("unpriced", "the cost of that reasoning mode has no known bound; leave mode out")
+    if document.get("inference_geo") not in {None, "global", *REGIONAL_RATES}:
+        raise Refusal("unpriced", "that inference_geo has no price; leave it out")
+    if b'"ttl":"12h"' in body:
+        raise Refusal("unpriced", "writing to a 12-hour cache has no price; use the 30-minute one")
+
+
+def _tokens_for_tools(document: dict[str, Any], body: bytes) -> int:
+    """How many they add to the prompt. Refuses those that the provider runs."""
     tools = [tool for holder in (document, *_input_items(document)) for tool in holder.get("tools") or ()]
+    tools += _tools_defined_in(document.get("messages")) if b'"type":"tool_definition"' in body else ()
     kinds = [tool.get("type") or "custom" for tool in tools]
     for tool, kind in zip(tools, kinds, strict=True):
         is_local = (kind == "tool_search" and tool.get("execution") == "client") or (
@@ -122,8 +155,9 @@ def _check_has_a_ceiling(document: dict[str, Any]) -> int:
         )
         if not (is_local or _RUN_BY_THE_CALLER.fullmatch(kind)):
             raise Refusal("unpriced", f"the provider runs the tool {kind[:64]!r}, at a cost with no upper bound")
-    built_in = sum(kind not in {"function", "custom", "namespace"} for kind in kinds)
-    return bool(kinds) * _TOOL_PROMPT_TOKENS + built_in * _BUILT_IN_TOOL_TOKENS
+    built_in = [kind for kind in kinds if kind not in {"function", "custom", "namespace"}]
+    prompts = (_TOOLSET_TOKENS if "toolset" in kind else _BUILT_IN_TOOL_TOKENS for kind in built_in)
+    return bool(kinds) * _TOOL_PROMPT_TOKENS + sum(prompts)
 
 
 def _refers_to_stored_input(document: dict[str, Any]) -> bool:
@@ -162,13 +196,15 @@ def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: 
     if not isinstance(model := document.get("model"), str) or not 0 < len(model) <= 256:
         raise Refusal("bad_request", "the request must name its model")
     variant = variant_of(document)
-    price, added = prices.of(model, variant, time.time()), _check_has_a_ceiling(document)
+    price = prices.of(model, variant, time.time())
     fingerprint = fingerprints.of_call(api, document, polling_tools)
     keys = _BOUND_KEYS.get(api, ())
     if keys and not price.has_output:
         raise Refusal("unpriced", f"the model {model!r} has no price for output")
-    bound = max((_whole_number(document, key) or 0 for key in keys), default=0)
-    if is_bounded_here := bool(keys) and not bound:
+    # With a bound of zero, Anthropic only fills its cache.
+    given = [each for key in keys if (each := _whole_number(document, key, int(api != "messages"))) is not None]
+    bound = max(given, default=0)
+    if is_bounded_here := bool(keys) and not given:
         bound = document[keys[0]] = price.max_output_tokens
     options = document.get("stream_options") or {}
     if hides_usage := api == "chat" and bool(document.get("stream")) and options.get("include_usage") is not True:
@@ -179,8 +215,12 @@ def _prepare(api: Api, document: dict[str, Any], prices: Prices, polling_tools: 
     window = _LONG_CONTEXT if "context-1m" in betas else price.context_window
     # Written afresh, so that the provider cannot read a repeated key in another way.
     body = orjson.dumps(document)
-    input_tokens = _most_input_tokens(api, document, body, added, window)
+    _check_has_a_ceiling(document, body)
+    input_tokens = _most_input_tokens(api, document, body, _tokens_for_tools(document, body), window)
     rates, choices = price.rates(input_tokens), _whole_number(document, "n") or 1
+    # If the request names no region, its workspace's settings choose one.
+    if api == "messages" and document.get("inference_geo") != "global":
+        rates = tuple(rate * max(REGIONAL_RATES.values()) for rate in rates)
     # The part of a prediction that is not used is charged as output.
     predicted = len(orjson.dumps(document["prediction"])) if document.get("prediction") else 0
     input_usd = input_tokens * _dearest_input(api, body, rates) + predicted * choices * rates[1]

@@ -12,6 +12,9 @@ from quotad.core.loops import Fingerprint as Fingerprint
 _INCIDENTAL = {"user", "metadata", "stream", "stream_options", "safety_identifier", "prompt_cache_key", "store"}
 _IDS = {"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "status", "index"}
 
+# Some agents add one of these after each tool's result.
+_REMINDERS = ("system", "developer")
+
 Items = list[dict[str, Any]]
 
 
@@ -55,7 +58,7 @@ _STEPS: dict[str, tuple[str, Callable[[Items], tuple[Items, Items]]]] = {
 def of_call(api: str, document: dict[str, Any], polling_tools: frozenset[str]) -> Fingerprint:
     step = None
     if api in _STEPS and isinstance(conversation := document.get(_STEPS[api][0]), list):
-        calls, results = _STEPS[api][1](conversation)
+        calls, results = _STEPS[api][1]([each for each in conversation if each.get("role") not in _REMINDERS])
         # With `previous_response_id` the calls are not in the request, and different ones can have the same result.
         if results and not all(call.get("name") in polling_tools for call in calls):
             step = digest([{key: each[key] for key in each.keys() - _IDS} for each in (*calls, *results)])

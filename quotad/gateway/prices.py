@@ -18,6 +18,10 @@ _DEFAULTS = (("input", "cache_read"), ("input", "cache_write"), ("cache_write", 
 _NOT_TEXT = ("output_audio_mtok", "output_image_mtok", "audio_hours", "input_mchars", "requests_kcount")
 _STANDARD = {"auto", "default", "standard", "standard_only"}
 _MOST_CACHED = 256
+# genai-prices has neither of these.
+REGIONAL_RATES = {"us": Decimal("1.1")}
+"""By Anthropic's `inference_geo`, what every price is multiplied by."""
+_MOST_OUTPUT = {"gpt-4-turbo": 4096, "gpt-4-1106": 4096, "gpt-4o-2024-05-13": 4096, "computer-use-preview": 1024}
 
 Variant = tuple[tuple[str, str], ...]
 """Such as (("service_tier", "priority"),)."""
@@ -50,8 +54,8 @@ class Price:
 
 
 def variant_of(document: dict[str, object]) -> Variant:
-    asked = ((key, document.get(key)) for key in ("service_tier", "speed", "inference_geo"))
-    return tuple((key, value) for key, value in asked if isinstance(value, str) and value not in {*_STANDARD, "global"})
+    asked = ((key, document.get(key)) for key in ("service_tier", "speed"))
+    return tuple((key, value) for key, value in asked if isinstance(value, str) and value not in _STANDARD)
 
 
 def _at(price: Decimal | TieredPrices, start: int) -> Decimal:
@@ -110,5 +114,6 @@ class Prices:
         ]
         window = own.context_window or (found.context_window if found else None)
         # A bound that left the prompt no room would be refused.
-        most = own.max_output_tokens or min(self._upstream.max_output_tokens, (window or 1 << 30) // 4)
+        bounds = [most for start, most in _MOST_OUTPUT.items() if model.startswith(start)]
+        most = own.max_output_tokens or min(self._upstream.max_output_tokens, (window or 1 << 30) // 4, *bounds)
         return Price(tuple(tiers), window, most, "output" in prices)

@@ -82,9 +82,10 @@ class Reading:
     def _note(self, text: str | bytearray) -> dict[str, Any]:
         with suppress(orjson.JSONDecodeError, AttributeError):
             whole = orjson.loads(text)
-            self.facts = whole.get("response") or whole.get("message") or whole
+            facts = whole.get("response") or whole.get("message") or whole
             # Anthropic's counts are running totals, and a later event may revise or leave out any of them.
-            self.usage |= {key: value for key, value in self.facts.get("usage").items() if value is not None}
+            self.usage |= {key: value for key, value in facts.get("usage").items() if value is not None}
+            self.facts = facts
             return dict(whole)
         return {}
 

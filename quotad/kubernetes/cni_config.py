@@ -27,6 +27,8 @@ def _chain_of(path: Path) -> dict[str, Any]:
         raise Refused(f"{path} is not a CNI configuration; mend or remove it") from None
     if any("multus" in kind for kind in kinds):
         raise Refused(f"{path} uses Multus, which would call quotad's chain in a loop; use a node without it")
+    if "cilium-cni" in kinds:
+        raise Refused(f"{path} uses Cilium, which skips netfilter and removes quotad's chain; use a node without it")
     if version in {"0.1.0", "0.2.0"}:
         raise Refused(f"{path} has CNI version {version}, which cannot chain plugins; use 0.3.0 or later")
     return dict(chain)

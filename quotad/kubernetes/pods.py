@@ -13,7 +13,8 @@ from quotad.kubernetes.settings import Namespace
 
 SESSION, PROFILE, CREDENTIALS = "quotad.session", "quotad.profile", "quotad.credentials"
 _WARM, _CLAIMED = "agents.x-k8s.io/warm-pool-sandbox", "agents.x-k8s.io/claim-uid"
-_GPU = re.compile(r"[\w.-]+/(gpu|gpu\.shared|mig-[\w.]+)|gpu\.intel\.com/(i915|xe)")
+# Passed through to Kata, NVIDIA's are `pgpu`, or named after their model.
+_GPU = re.compile(r"[\w.-]+/(p?gpu|gpu\.shared|mig-[\w.]+)|nvidia\.com/[A-Z][\w.-]*|gpu\.intel\.com/(i915|xe)")
 _JOBS = ("Job", "Sandbox")
 _LONGEST_ID = 253
 

@@ -116,5 +116,8 @@ class Service(Section):
         # GitHub throttles with 403, and Vault's standby nodes answer 412 until they have caught up.
         if status in (408, 412, 429) or status >= 500 or wait is not None:
             raise Unavailable(f"HTTP {status}", wait if wait is not None else throttled_for * (status == 429))
+        # That is one installation's quota at GitHub, so it holds back no other message.
+        if status == 403 and response.headers.get("X-RateLimit-Remaining") == "0":
+            raise Unavailable("HTTP 403: its rate limit is used up")
         advice = "; check quotad's own credentials for it" if status in (401, 403) else ""
         raise Rejected(f"HTTP {status}{advice}", for_good=status in (400, 410))

@@ -1,6 +1,8 @@
 """Firecracker, through its API socket. It has no call that ends it."""
 
-from quotad.runtimes.vmm import HttpVmm
+from contextlib import suppress
+
+from quotad.runtimes.vmm import HttpVmm, VmmFailure
 
 
 class Firecracker(HttpVmm):
@@ -14,4 +16,8 @@ class Firecracker(HttpVmm):
         return bool((await self.call("GET", "/"))["state"] != "Paused")
 
     async def guest_memory(self) -> int:
-        return int((await self.call("GET", "/machine-config"))["mem_size_mib"]) << 20
+        mebibytes = int((await self.call("GET", "/machine-config"))["mem_size_mib"])
+        # It is an error if the guest has no such device.
+        with suppress(VmmFailure):
+            mebibytes += int((await self.call("GET", "/hotplug/memory"))["plugged_size_mib"])
+        return mebibytes << 20

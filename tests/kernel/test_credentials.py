@@ -111,12 +111,14 @@ def test_aws_denies_one_role_session_and_never_the_role(own_daemon, closing, mon
 
 
 def test_a_github_token_is_kept_encrypted_through_a_restart_and_erased_after_use(own_daemon, closing):
-    live = {f"Bearer {TOKEN}"}
+    live, throttled = {f"Bearer {TOKEN}"}, [(403, {}, {"X-RateLimit-Remaining": 0})]
 
     def github(request):
         if request.headers["authorization"] not in live:
             return 401, {"message": "Bad credentials"}
         if (request.method, request.path) == ("DELETE", "/installation/token"):
+            if throttled:
+                return throttled.pop()
             live.clear()
             return (204,)
         return (200, {}) if request.path.startswith("/installation/repositories") else (404,)
@@ -138,21 +140,30 @@ def test_a_github_token_is_kept_encrypted_through_a_restart_and_erased_after_use
 
 
 def test_a_litellm_key_is_blocked_by_its_hash_and_stays_unconfirmed(own_daemon, closing):
-    digest = hashlib.sha256(b"sk-job-key").hexdigest()
+    kept, deleted = (hashlib.sha256(key).hexdigest() for key in (b"sk-job-key", b"sk-deleted"))
+    keys = {kept: "active", deleted: "active"}
 
     def litellm(request):
-        allowed = (request.path, request.headers["authorization"]) == ("/key/block", "Bearer sk-admin")
-        return (403,) if not allowed else (200, {"blocked": True}) if request.json == {"key": digest} else (404,)
+        path, _, asked = request.path.partition("?key=")
+        if request.headers["authorization"] != "Bearer sk-admin" or path not in ("/key/info", "/key/block"):
+            return (403,)
+        if (key := asked or request.json["key"]) not in keys:
+            return 404, {"error": {"message": "Key not found in database" if asked else "Key not found."}}
+        keys[key] = keys[key] if asked else "blocked"
+        return 200, {}
 
     proxy = closing(StandIn(litellm))
     daemon = own_daemon(issuers={"llm": {"kind": "litellm", "url": proxy.url, "token": "sk-admin"}}).start()
-    for key in ("sk-job-key", "sk-unknown"):
+    with pytest.raises(BadInput, match="no such key"):
+        daemon.client.add_credential("job", "llm", "sk-mistyped")
+    for key in ("sk-job-key", "sk-deleted"):
         daemon.client.add_credential("job", "llm", key)
+    del keys[deleted]
 
     daemon.client.command("job", "close", "done")
 
-    ends_as(daemon, "job", "unconfirmed", "failed")
-    assert len(proxy.taken) == 1
+    ends_as(daemon, "job", "unconfirmed", "unconfirmed")
+    assert keys == {kept: "blocked"}
     assert b"sk-" not in daemon.everything_kept()
 
 

@@ -35,7 +35,8 @@ def move(state, fault):
 def firecracker(request, body, fault):
     if request == "PATCH /vm" and body in ({"state": "Paused"}, {"state": "Resumed"}) and fault != "fail":
         return move(body["state"].replace("Resumed", "Running"), fault)
-    answers = {"GET /": shown, "GET /machine-config": {"vcpu_count": 1, "mem_size_mib": 128}}
+    answers = {"GET /": shown, "GET /machine-config": {"vcpu_count": 1, "mem_size_mib": 96}}
+    answers["GET /hotplug/memory"] = {"total_size_mib": 1024, "plugged_size_mib": 32}
     return (200, answers[request]) if request in answers else (400, {"fault_message": "The request is not allowed."})
 
 

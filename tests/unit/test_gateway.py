@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from quotad.gateway import calls
 from quotad.gateway.prices import Prices, Tokens
 from quotad.gateway.refusals import Refusal
-from quotad.gateway.replies import Redactor, StreamReading, tokens_of
+from quotad.gateway.replies import Reading, Redactor, StreamReading, tokens_of
 from quotad.gateway.upstreams import Upstream
 from quotad.policy.units import parse_dollars
 from tests.lab import providers
@@ -36,6 +36,10 @@ def prepare(api, **document):
     kind = "anthropic" if api == "messages" else "openai"
     document = {"model": "claude-sonnet-4-5" if api == "messages" else "gpt-4o"} | document
     return calls.prepare(api, json.dumps(document).encode(), PRICES[kind])
+
+
+def adding(tool):
+    return {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
 
 
 @given(st.sampled_from(["claude-sonnet-4-5", "claude-haiku-4-5", "claude-opus-4-1"]), *[counts] * 5)
@@ -64,7 +68,7 @@ def test_the_reservation_covers_a_token_for_each_byte_and_every_choice(text, mos
 
 def test_what_the_request_does_not_show_is_reserved_for_too():
     def tokens(api, **document):
-        call = prepare(api, max_tokens=1, **document)
+        call = prepare(api, max_tokens=1, inference_geo="global", **document)
         return call.input_usd / call.price.rates(0)[0]
 
     def asking(part):
@@ -103,7 +107,10 @@ def test_what_the_request_does_not_show_is_reserved_for_too():
         ("chat", {"service_tier": "platinum"}),
         ("responses", {"tools": [{"type": "web_search"}]}),
         ("messages", {"tools": [{"type": "code_execution_20250825"}]}),
-        ("messages", {"inference_geo": "us"}),
+        ("messages", {"inference_geo": "mars"}),
+        ("messages", {"messages": [{"role": "system", "content": [adding({"type": "web_search_20260318"})]}]}),
+        ("responses", {"prompt_cache_options": {"ttl": "12h"}}),
+        ("responses", {"reasoning": {"mode": "pro"}}),
         ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
         ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "web_search"}]}]}),
         ("responses", {"tools": [{"type": "shell"}]}),
@@ -136,6 +143,39 @@ def test_results_without_their_calls_are_not_taken_for_a_loop():
     result = {"type": "function_call_output", "call_id": "a", "output": "ok"}
     assert prepare("responses", previous_response_id="a", input=[result]).fingerprint.step is None
     assert prepare("responses", input=[{"type": "function_call", "call_id": "a"}, result]).fingerprint.step
+
+
+def test_a_reminder_after_a_tools_result_hides_no_loop():
+    call = {"role": "assistant", "content": [{"type": "tool_use", "name": "Bash", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "content": "no"}]}
+    plain, reminded = (
+        prepare("messages", messages=[call, result, *more]).fingerprint.step
+        for more in ([], [{"role": "system", "content": "12 turns are left"}])
+    )
+    assert plain == reminded is not None
+
+
+def test_tools_that_the_caller_runs_and_bounds_that_the_provider_takes_are_admitted():
+    plain = prepare("messages", max_tokens=0)
+    assert (plain.most_usd, json.loads(plain.body)["max_tokens"]) == (plain.input_usd, 0)
+    for tools in (
+        {"tools": [{"type": "browser_toolset_20260801"}]},
+        {"messages": [{"role": "system", "content": [adding({"type": "computer_toolset_20260801"})]}]},
+    ):
+        assert prepare("messages", max_tokens=0, **tools).most_usd > 7500 * plain.price.rates(0)[0]
+    assert prepare("chat", model="gpt-4-turbo").bound == 4096
+
+
+def test_inference_that_a_workspace_keeps_in_the_us_costs_a_tenth_more():
+    call, costs = prepare("messages", max_tokens=1000), {}
+    for region in ("global", "us"):
+        reading = Reading()
+        reading.feed(
+            json.dumps({"usage": {"input_tokens": 9, "output_tokens": 1000, "inference_geo": region}}).encode()
+        )
+        reading.finish()
+        costs[region] = call.cost(reading, PRICES["anthropic"])
+    assert call.most_usd >= costs["us"] == costs["global"] * Decimal("1.1")
 
 
 def pieces(data, cuts):
