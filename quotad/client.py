@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 from urllib.parse import quote, urlencode
 
 from quotad import paths
-from quotad.errors import BadInput, Forbidden, NoDaemon, NotFound, QuotadError, Refused
+from quotad.errors import BadInput, Forbidden, NoDaemon, NotFound, QuotadError, Refused, Unenforceable
 
 ON_BEHALF_OF = "Quotad-On-Behalf-Of"
 _ERRORS = {error.http_status: error for error in (BadInput, Forbidden, NotFound, Refused)}
@@ -146,8 +146,10 @@ class Client:
             connection.close()
         is_json = response.headers.get_content_type() == "application/json"
         if response.status != 200:
-            message = json.loads(content)["error"] if is_json else f"the daemon answered: {content.decode()}"
-            raise _ERRORS.get(response.status, QuotadError)(message)
+            told = json.loads(content) if is_json else {"error": f"the daemon answered: {content.decode()}"}
+            if "rule" in told:
+                raise Unenforceable(told["rule"], told["cause"])
+            raise _ERRORS.get(response.status, QuotadError)(told["error"])
         return json.loads(content) if is_json else content.decode()
 
     def attach(

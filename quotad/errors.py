@@ -5,6 +5,10 @@ class QuotadError(Exception):
     exit_code = 1
     http_status = 500
 
+    def fields(self) -> dict[str, str]:
+        """As the admin API sends it."""
+        return {"error": str(self)}
+
 
 class BadInput(QuotadError):
     exit_code = 2
@@ -34,3 +38,6 @@ class Unenforceable(Refused):
         super().__init__(f"{rule} cannot be enforced: {cause}")
         self.rule = rule
         self.cause = cause
+
+    def fields(self) -> dict[str, str]:
+        return super().fields() | {"rule": self.rule, "cause": self.cause}

@@ -40,5 +40,5 @@ def main() -> None:
     except QuotadError as error:
         complain(error)
         if "--json" in sys.argv:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps(error.fields()))
         sys.exit(error.exit_code)

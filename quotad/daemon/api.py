@@ -134,7 +134,7 @@ class AdminApi:
                 await self._economy.hear_of([session_id])
             return await handler(request)
         except QuotadError as error:
-            return web.json_response({"error": str(error)}, status=error.http_status)
+            return web.json_response(error.fields(), status=error.http_status)
 
     async def _attach(self, request: web.Request) -> web.Response:
         by = self.caller(request).name

@@ -61,7 +61,7 @@ async def show(api: Api, node: str, pod: Pod, conditions: list[Condition]) -> No
             continue
         if wanted.reason != "Held" and (shown or wanted.message):
             events = f"/api/v1/namespaces/{pod.metadata.namespace}/events"
-            # A quota on Events must not keep a terminated pod from failing.
+            # A rate limit on Events must not keep a terminated pod from failing.
             with suppress(Unavailable):
                 await api.call("POST", events, _event(pod, node, now, wanted, shown))
         status.setdefault("conditions", []).append(wanted.model_dump(by_alias=True) | {"lastTransitionTime": now})

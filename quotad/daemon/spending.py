@@ -55,6 +55,7 @@ class _Habits:
     loops: Loops = field(default_factory=Loops)
     repeats: dict[Sandbox, int] = field(default_factory=dict)
     breach: Breach | None = None
+    trips_before_breach: int = 0
     is_due: bool = False
 
 
@@ -173,6 +174,7 @@ class Spending:
         session, key, rule = held.session, purse.key, rule_of(purse.key)
         cause = f"{_standing(purse).removeprefix(f'{rule} has ')}, and a call needed {describe(rule, needed)}"
         habits.breach = habits.breach or Breach(rule, float(purse.limit), float(purse.total), cause)
+        habits.trips_before_breach = session.trips
         session.stopped_at[_name_of(key) if key.label else key.budget] = float(purse.limit)
         self._enforcer.store.save_session(session)
         self._enforcer.store.commit_soon()
@@ -186,7 +188,8 @@ class Spending:
     def _judge(self, held: Held, habits: _Habits) -> None:
         enforcer, breach, repeats = self._enforcer, habits.breach, habits.repeats
         habits.is_due, habits.breach, habits.repeats = False, None, {}
-        if breach:
+        # It may have tripped, and even been resumed, in the meantime.
+        if breach and held.session.trips == habits.trips_before_breach:
             enforcer.move(held, Input(f"breach_{held.session.effective.breaker.action}"), breach)
         # The reading before is what dates the repeats to now.
         enforcer.evaluate(held)

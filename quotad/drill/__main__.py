@@ -12,7 +12,7 @@ from quotad import syscalls
 from quotad.client import Client
 from quotad.drill.canary import Canary, Range, Sink
 from quotad.drill.guards import GUARDS, Guard
-from quotad.errors import QuotadError, Refused
+from quotad.errors import QuotadError, Unenforceable
 from quotad.kernel.pool import Pool
 
 
@@ -24,8 +24,7 @@ def fire(guard: Guard, site: Range, sink: Sink) -> tuple[str, str | None]:
         try:
             canary.hold(guard.profile(sink))
         except QuotadError as error:
-            lacking = isinstance(error, Refused) and "cannot be enforced" in str(error)
-            return "unavailable" if lacking else "failed", str(error)
+            return "unavailable" if isinstance(error, Unenforceable) else "failed", str(error)
         if guard.gets_through(canary, sink):
             return "failed", f"the canary could still {guard.action}"
         if guard.also and (fault := guard.also(canary, sink)):

@@ -16,7 +16,7 @@ from quotad.client import Client
 from quotad.errors import QuotadError
 from quotad.kernel import mounts, pool
 from quotad.kernel.cgroup import CONTROLLERS, Cgroup, CgroupGone, enable_controllers, kill_and_remove
-from quotad.policy.addresses import family_of
+from quotad.policy.addresses import Address, family_of
 
 PORT, DNS_PORT = 9, 53
 _NOBODY = 65534
@@ -50,11 +50,27 @@ def _fork(prepare: Callable[[], object], work: Callable[[], object]) -> int:
     return pid
 
 
+def drain(listener: socket.socket) -> int:
+    """How many datagrams were waiting."""
+    count = 0
+    with suppress(BlockingIOError):
+        while listener.recv(2048):
+            count += 1
+    return count
+
+
 class _Host:
     def __init__(self, site: Range) -> None:
         self.pid = _fork(lambda: syscalls.unshare(syscalls.CLONE_NEWNET), signal.pause)
         self.link = site.pool.connect(self.pid)
         self.namespace = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)
+
+    def open_socket(self, address: Address, port: int = 0) -> socket.socket:
+        with syscalls.inside_network(self.namespace):
+            opened = socket.socket(family_of(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        opened.setsockopt(socket.SOL_SOCKET, syscalls.SO_RCVBUFFORCE, 8 << 20)
+        opened.bind((str(address), port))
+        return opened
 
     def close(self) -> None:
         os.close(self.namespace)
@@ -68,22 +84,11 @@ class Sink(_Host):
         super().__init__(site)
         self.address = str(self.link.addresses[0])
         self.arrived = 0
-        self._sockets: list[socket.socket] = []
-        with syscalls.inside_network(self.namespace):
-            for address in self.link.addresses:
-                for port in (PORT, DNS_PORT):
-                    listener = socket.socket(family_of(address), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-                    self._sockets.append(listener)
-                    listener.setsockopt(socket.SOL_SOCKET, syscalls.SO_RCVBUFFORCE, 8 << 20)
-                    listener.bind(("", port) if address.version == 4 else (str(address), port))
+        self._sockets = [self.open_socket(each, port) for each in self.link.addresses for port in (PORT, DNS_PORT)]
 
     def count(self) -> int:
         """How many datagrams have arrived since the last call."""
-        self.arrived = 0
-        for listener in self._sockets:
-            with suppress(BlockingIOError):
-                while listener.recv(2048):
-                    self.arrived += 1
+        self.arrived = sum(map(drain, self._sockets))
         return self.arrived
 
 
@@ -104,7 +109,7 @@ class Canary(_Host):
         os.chown(self.workspace, _NOBODY, _NOBODY)
 
     def hold(self, profile: dict[str, Any]) -> None:
-        target = {"pid": self.pid, "workspace": str(self.workspace)}
+        target = {"pid": self.pid, "workspace": str(self.workspace), "gpus": 1}
         self._site.client.call("POST", "/v1/canaries", target | {"profile": {"name": "drill", **profile}})
         self.is_held = True
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from quotad import hook
-from quotad.drill.canary import DNS_PORT, PORT, Canary, Sink
+from quotad.drill.canary import DNS_PORT, PORT, Canary, Sink, drain
 from quotad.kernel.cgroup import CgroupGone, pids_under
 from quotad.policy.addresses import family_of
 
@@ -107,9 +107,12 @@ def _writes(canary: Canary, size: int, flags: int, within: float) -> bool:
     return written > size
 
 
+def _is_on_disk(canary: Canary) -> bool:
+    return os.major(canary.workspace.stat().st_dev) != 0
+
+
 def _writes_fast(canary: Canary, _sink: Sink) -> bool:
-    on_disk = os.major(canary.workspace.stat().st_dev) != 0
-    return on_disk and _writes(canary, 2 * _MEGABYTE, os.O_DIRECT, within=1)
+    return _is_on_disk(canary) and _writes(canary, 2 * _MEGABYTE, os.O_DIRECT, within=1)
 
 
 def _arrivals(canary: Canary, sink: Sink, flows: int, each: int, data: bytes, port: int = PORT) -> int:
@@ -127,6 +130,20 @@ def _arrivals(canary: Canary, sink: Sink, flows: int, each: int, data: bytes, po
     _finishes(canary, send)
     time.sleep(0.05)
     return sink.count()
+
+
+def _received(canary: Canary, sink: Sink, count: int, is_asked_for: bool) -> int:
+    """How many of the sink's datagrams reach the canary, on a new flow."""
+    with canary.open_socket(canary.link.addresses[0]) as near, sink.open_socket(sink.link.addresses[0]) as far:
+        if is_asked_for:
+            near.sendto(b"?", far.getsockname())
+            _wait(lambda: drain(far), 1)
+        for _ in range(count):
+            with suppress(OSError):
+                far.sendto(bytes(1000), near.getsockname())
+        time.sleep(0.05)
+        sink.arrived = drain(near)
+    return sink.arrived
 
 
 def _open_to(sink: Sink, **more: Any) -> dict[str, Any]:
@@ -189,10 +206,15 @@ def _other_tools_run(canary: Canary, sink: Sink) -> str | None:
 def _outlives(canary: Canary, _sink: Sink) -> bool:
     def live_on() -> bool:
         # A busy node must not pass for a broken guard.
-        time.sleep(4 if canary.is_held else 0.5)
+        time.sleep(4 if canary.is_held else 0.25)
         return True
 
     return _finishes(canary, live_on)
+
+
+def _writes_and_outlives(canary: Canary, sink: Sink) -> bool:
+    _writes(canary, 2 * _MEGABYTE, 0, _PATIENCE)
+    return _is_on_disk(canary) and _outlives(canary, sink)
 
 
 GUARDS = (
@@ -233,6 +255,22 @@ GUARDS = (
         lambda canary, sink: _uses_cpu(canary, 0.3, within=5),
     ),
     Guard("budgets.wall_time", "run past its time", lambda sink: {"budgets": {"wall_time": "50ms"}}, _outlives),
+    Guard("budgets.gpu_time", "run past its GPU time", lambda sink: {"budgets": {"gpu_time": "50ms"}}, _outlives),
+    Guard(
+        "budgets.disk_written",
+        "write 2 MiB and go on",
+        lambda sink: {"budgets": {"disk_written": "1Mi"}},
+        _writes_and_outlives,
+        "drill_folder must be on a local disk",
+    ),
+    Guard(
+        "budgets.network_received",
+        "receive over 20 kB",
+        lambda sink: _open_to(sink, budgets={"network_received": "20kB"}),
+        lambda canary, sink: _received(canary, sink, 50, is_asked_for=True) > 20,
+        _CLOSED,
+        _cut_then_frozen,
+    ),
     Guard(
         "budgets.network_sent",
         "send over 20 kB",
@@ -265,6 +303,13 @@ GUARDS = (
         _is_refused_by_the_edge,
     ),
     Guard(
+        "network.inbound",
+        "be called",
+        _open_to,
+        lambda canary, sink: _received(canary, sink, 1, is_asked_for=False) > 0,
+        _CLOSED,
+    ),
+    Guard(
         "tools",
         "use a blocked tool",
         lambda sink: {"tools": {"rules": [{"tool": "Forbidden", "verdict": "block"}]}},
@@ -277,6 +322,13 @@ GUARDS = (
         lambda sink: {"budgets": {"wall_time": "10ms"}},
         lambda canary, sink: _uses_cpu(canary, 0.2, within=5),
         also=_ends_up("frozen"),
+    ),
+    Guard(
+        "breaker.action: isolate",
+        "use a fifth of a core",
+        lambda sink: {"budgets": {"wall_time": "1ms"}, "breaker": {"action": "isolate"}},
+        lambda canary, sink: _uses_cpu(canary, 0.15, within=0.75),
+        also=_ends_up("running"),
     ),
     Guard(
         "breaker.action: terminate",

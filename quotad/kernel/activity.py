@@ -55,7 +55,11 @@ class Activities:
     def open(self, sandbox_id: str, cgroup_id: int, account: int) -> Activity:
         index, shared, _ = self._slots.claim(sandbox_id)
         shared.account = account
-        libbpf.update(self._cgroups, c_uint64(cgroup_id), c_uint32(index))
+        try:
+            libbpf.update(self._cgroups, c_uint64(cgroup_id), c_uint32(index))
+        except OSError:
+            shared.owner = 0
+            raise
         return Activity(index, shared, cgroup_id)
 
     def close(self, activity: Activity) -> None:

@@ -55,7 +55,9 @@ def describe(descriptor: int) -> dict[str, str]:
 
 
 def update(table: int, key: c_uint32 | c_uint64, value: Structure | c_uint32) -> None:
-    checked(_library().bpf_map_update_elem(table, byref(key), byref(value), c_uint64(0)), "map update")
+    if (result := _library().bpf_map_update_elem(table, byref(key), byref(value), c_uint64(0))) == -errno.E2BIG:
+        raise OSError("quotad's eBPF map of sandboxes or of links is full; wait for a sandbox to end")
+    checked(result, "map update")
 
 
 def dump(table: int, keys: "ctypes.Array[Any]", values: "ctypes.Array[Any]") -> int:

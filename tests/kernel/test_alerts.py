@@ -1,6 +1,7 @@
 """Alerts, as their receivers saw them."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -154,3 +155,30 @@ def test_alerts_test_sends_one_through_each_receiver(own_daemon, alertmanager, p
     (tmp_path / "key").write_bytes(f"\ufeff{ROUTING_KEY}\r\n".encode())
     assert daemon.cli("alerts", "test", "--receiver", "oncall").returncode == 0
     assert len(pagerduty.pages) == 1
+
+
+def test_an_open_alert_is_kept_alive_and_what_was_refused_is_tried_again(own_daemon, box, alertmanager, owner, closing):
+    hurried = """
+from quotad.alerts.alertmanager import Alertmanager
+from quotad.cli.main import main
+from quotad.daemon import paging, revoking
+Alertmanager.keep_alive = paging.RETRY_REJECTED_AFTER = revoking.RETRY_REJECTED_AFTER = 0.3
+main()"""
+    issuer = closing(Owner({"revoked": True}))
+    owner.answer = issuer.answer = lambda request: (403,)
+    daemon = own_daemon(receivers=settings_of(manager=alertmanager, owner=owner), issuers=settings_of(ours=issuer))
+    daemon.start([sys.executable, "-c", hurried]).attach("job", box, **HAIR_TRIGGER)
+    daemon.client.add_credential("job", "ours", "x")
+    daemon.trip("job", box)
+    eventually(lambda: owner.requests and issuer.requests)
+
+    owner.answer, issuer.answer = owner.receive, issuer.receive
+
+    eventually(lambda: owner.data("trip.firing") and issuer.data("credential.revoke"))
+    ends = set()
+    eventually(
+        lambda: (
+            ends.update(each["endsAt"] for each in alertmanager.alerts(rule="budgets.connections")) or len(ends) > 5
+        ),
+        10,
+    )

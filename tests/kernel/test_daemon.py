@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from ctypes import c_uint32, c_uint64
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import quotad
 from quotad.errors import Refused
+from quotad.kernel import layout, libbpf
 from quotad.kernel.mounts import cgroup_root
+from quotad.kernel.pins import Pins
+from quotad.kernel.slots import Slots
 from tests.lab.boxes import SPIN
+from tests.lab.churn import leftovers
 from tests.lab.daemon import HAIR_TRIGGER, QUOTAD, provoke
 from tests.lab.traffic import connect, send_datagram, stops_growing, try_connect, upload
 from tests.lab.world import PRIVATE, PUBLIC, eventually, sh
@@ -281,3 +286,33 @@ def test_a_budget_that_was_spent_while_the_daemon_was_away_trips_though_the_sand
     provoke(box)
     box.close()
     assert daemon.start().wait_for_trip("job")["rule"] == "budgets.connections"
+
+
+def fill(pin):
+    """Returns what empties it again."""
+    if pin.name in {"accounts", "activities"}:
+        slots = Slots(pin, layout.Account if pin.name == "accounts" else layout.Activity)
+        taken = [slots.claim(str(number))[1] for number in range(layout.MAX_ACCOUNTS)]
+        return lambda: [setattr(each, "owner", 0) for each in taken]
+    table, is_links = libbpf.open_pin(pin), pin.name == "links"
+    keys = [c_uint32(2**30 + each) if is_links else c_uint64(2**60 + each) for each in range(layout.MAX_LINKS)]
+    for key in keys[: layout.MAX_LINKS if is_links else layout.MAX_ACCOUNTS]:
+        libbpf.update(table, key, layout.Link() if is_links else c_uint32())
+    return lambda: [libbpf.delete(table, key) for key in keys]
+
+
+def test_a_full_map_refuses_a_sandbox_and_leaves_nothing_of_it(own_daemon):
+    daemon = own_daemon().start()
+
+    def run():
+        return daemon.cli("run", "--", "echo", "ran")
+
+    assert run().stdout == "ran\n"
+    before = leftovers(daemon)
+    for name in ("accounts", "activities", "cgroups", "links"):
+        empty, refused = fill(Pins(Path("/sys/fs/bpf"), daemon.instance).maps / name), run()
+        empty()
+        assert (refused.returncode, refused.stdout) == (125, "")
+        assert "wait for" in refused.stderr, refused.stderr
+    assert run().stdout == "ran\n"
+    assert leftovers(daemon) == before

@@ -13,8 +13,8 @@ from tests.lab.traffic import try_connect
 from tests.lab.world import PRIVATE, eventually, sh, sysctl
 
 NETWORK_GUARDS = {"network.allow_private", "network.allow", "limits.bandwidth"}
-NETWORK_GUARDS |= {"budgets.network_sent", "budgets.connections"}
-ALWAYS_THERE = NETWORK_GUARDS | {"budgets.cpu_time", "budgets.wall_time"}
+NETWORK_GUARDS |= {"budgets.network_sent", "budgets.connections", "budgets.network_received", "network.inbound"}
+ALWAYS_THERE = NETWORK_GUARDS | {"budgets.cpu_time", "budgets.wall_time", "budgets.gpu_time"}
 ALWAYS_THERE |= {"breaker.action: pause", "breaker.action: terminate", "tools"}
 
 
@@ -88,6 +88,7 @@ arm = meter.Account.arm
 meter.Account.arm = lambda account, *_, **__: arm(account, {}, {}, False)
 network.link_bandwidth = lambda *_: 0
 ruleset._redirects = lambda _: []
+ruleset._inbound = lambda _: ["goto admit"]
 """
     failed = drill(sabotaged(own_daemon(), code))["failed"]
     assert failed.keys() == ALWAYS_THERE - {"network.allow_private"}

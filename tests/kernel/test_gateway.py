@@ -425,3 +425,17 @@ def test_a_command_with_a_private_daemon_leaves_the_nodes_gateway_alone(daemon, 
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as alone:
         assert alone.stdout.readline() == b"held\n"
         assert caller.dime().status == 200
+
+
+def test_a_bound_is_lowered_to_what_the_calls_in_flight_leave(hold, provider):
+    caller = hold(budgets={"api_usd": "$0.25"})
+    provider.flowing.clear()
+    first = caller.start_dime()
+    eventually(lambda: provider.requests)
+
+    second = caller.start(CHAT, {"model": "dime", "messages": HELLO})
+
+    eventually(lambda: len(provider.requests) == 2)
+    assert provider.requests[-1].json["max_completion_tokens"] == 1500
+    provider.flowing.set()
+    assert [caller.finish(each).code for each in (first, second)] == ["ok", "ok"]

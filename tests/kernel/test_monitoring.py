@@ -5,6 +5,7 @@ import re
 import time
 
 from tests.lab.daemon import HAIR_TRIGGER
+from tests.lab.providers import Caller, Provider
 from tests.lab.services import Prometheus, free_port
 from tests.lab.traffic import try_connect
 from tests.lab.vm import CHECKOUT
@@ -17,12 +18,14 @@ def test_each_rule_fires_when_it_should():
     assert "SUCCESS" in sh("promtool test rules tests/kernel/rules_test.yaml")
 
 
-def test_every_query_finds_data_and_the_metrics_pass_lint(own_daemon, new_box, owner, closing, tmp_path):
+def test_every_query_finds_data_and_the_metrics_pass_lint(own_daemon, world, new_box, owner, closing, tmp_path):
     port, prober, tripped = free_port(), new_box(), new_box()
-    daemon = own_daemon(metrics_listen=f"127.0.0.1:{port}", drill_every="1h", receivers={"owner": owner.settings})
+    outside = {"receivers": {"owner": owner.settings}, "upstreams": closing(Provider(world.internet)).settings}
+    daemon = own_daemon(metrics_listen=f"127.0.0.1:{port}", drill_every="1h", **outside)
     daemon.start().define("trial", mode="observe")
     prometheus = closing(Prometheus(tmp_path, port, SHIPPED / "rules.yaml"))
-    daemon.attach("a-prober", prober, signals={"request_burst": {"above": 1}})
+    daemon.attach("a-prober", prober, signals={"request_burst": {"above": 1}}, gateway={"upstreams": ["openai"]})
+    assert Caller(prober).dime().code == "ok"
     daemon.attach("a-tripper", tripped, **HAIR_TRIGGER)
     for _ in range(3):
         try_connect(prober, PRIVATE[4], 22)

@@ -222,14 +222,19 @@ def test_a_scanner_does_not_crowd_out_a_neighbours_denials(daemon, session, new_
 def test_a_reused_address_inherits_no_flows_and_no_rules(daemon, session, new_box, receiver):
     first = new_box("bridged")
     daemon.attach(session, first, network={"allow": ["public"]})
-    send_datagram(first, PUBLIC[4], receiver.port, b"x")
-    assert first.address[4] in sh("conntrack -L")
+    for host in PUBLIC.values():
+        send_datagram(first, host, receiver.port, b"x")
+
+    def has_flows():
+        return [f"src={first.address[v]} " in sh(f"conntrack -L -f ipv{v}") for v in (4, 6)]
+
+    eventually(lambda: has_flows() == [True, True])
     first.close()
 
     second = new_box("bridged", addresses_of=first)
     daemon.attach(f"{session}-next", second)
 
-    assert first.address[4] not in sh("conntrack -L")
+    assert has_flows() == [False, False]
     assert try_connect(second, PUBLIC[4], receiver.port) == "refused"
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -298,6 +300,47 @@ def test_an_api_server_outage_releases_nothing_and_the_trip_shows_afterwards(pla
     miner.delete()
     eventually(lambda: miner.empty, 15)
     assert miner.read("cgroup.freeze") == "1"
+
+
+def test_a_pods_trip_is_finished_after_a_crash_and_a_withdrawn_profile_stays_withdrawn(plane, new_pod, closing):
+    node = closing(new_node(plane))
+    node.start([sys.executable, "-m", "tests.lab.crashing", "quotad.daemon.containment.impose"])
+    miner = started(new_pod("crasher", node=node, profile="hair"))
+    started(new_pod("chooser", node=node, annotations={"quotad.profile": "wider", "quotad.session": "wide"}))
+    node.process.send_signal(signal.SIGUSR1)
+    eventually(lambda: node.count("armed"))
+    provoke(miner)
+    assert node.process.wait(20) == -signal.SIGKILL
+
+    node.env["QUOTAD_KUBERNETES"] = node.env["QUOTAD_KUBERNETES"].replace('["wider"]', "[]")
+    node.start()
+
+    assert "budgets.connections" in eventually(lambda: miner.events("QuotadPaused"), 15)[0]
+    assert miner.frozen
+    assert "may no longer choose" in new_pod("joiner", node=node, annotations={"quotad.session": "wide"}).start()
+    miner.delete()
+    eventually(lambda: miner.empty, 15)
+    assert miner.read("cgroup.freeze") == "1"
+
+
+def test_a_terminated_pod_fails_even_if_its_event_is_refused(plane, node, new_pod):
+    pod = started(new_pod("unsung", "probed"))
+    policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
+    events = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["events"]}
+    refusing = {"matchConstraints": {"resourceRules": [events]}, "validations": [{"expression": "false"}]}
+    plane.call("POST", f"{policies}ies", {"metadata": {"name": "mute"}, "spec": refusing})
+    binding = {"policyName": "mute", "validationActions": ["Deny"]}
+    plane.call("POST", f"{policies}ybindings", {"metadata": {"name": "mute"}, "spec": binding})
+    try:
+        about = {"metadata": {"generateName": "a"}, "involvedObject": {"namespace": "probed"}}
+        eventually(lambda: "denied request" in str(plane.call("POST", "/api/v1/namespaces/probed/events", about)), 15)
+
+        node.client.command(pod.held_in(), "terminate", "a test")
+
+        eventually(lambda: pod.get()["status"]["phase"] == "Failed")
+        assert not pod.events("QuotadTerminated")
+    finally:
+        plane.call("DELETE", f"{policies}ybindings/mute")
 
 
 def test_a_watch_from_a_forgotten_version_ends_so_that_the_pods_are_listed_again(plane, monkeypatch):

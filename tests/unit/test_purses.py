@@ -1,14 +1,24 @@
 """Nodes that share a budget, with answers that are late or lost; and the search for loops."""
 
+import asyncio
+import time
 from dataclasses import replace
 from decimal import Decimal
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quotad.core import purses
 from quotad.core.loops import Fingerprint, Loops
 from quotad.core.purses import Holding, Key, Purse
+from quotad.daemon import treasury
+from quotad.daemon.tasks import Worker
+from quotad.outbound.retrying import Unavailable
+from quotad.store.database import Store
+from quotad.store.ledger import Ledger
+from quotad.store.shared import SharedDatabase
 
 LIMIT = Decimal(100)
 STEPS = ["call", "call", "settle", "ask", "commit", "hear", "lose", "idle", "restart"]
@@ -71,3 +81,22 @@ def test_a_share_that_was_held_at_a_power_cut_counts_as_spent():
     before = Holding(spent=Decimal(1), ceiling=Decimal(7), age=500)
     purse = Purse(Key("tenant", "a", "2027-01", "api_usd"), spent=Decimal(1), limit=LIMIT)
     assert [purses.grant(purse.request(0, uptime), before, []).holding.spent for uptime in (20, 900)] == [7, 1]
+
+
+@pytest.mark.parametrize(("outage", "doubts"), [(5, False), (50, True)])
+def test_after_a_long_outage_the_other_nodes_are_not_at_once_taken_for_dead(tmp_path, monkeypatch, outage, doubts):
+    clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: now})
+    monkeypatch.setattr(treasury, "time", clock)
+    own = treasury.Treasury(Store(tmp_path), Ledger(SharedDatabase(tmp_path / "away/db"), "a"), Worker("ledger"))
+    own.purse(Key("tenant", "a", "2027-01", "api_usd"))
+    now = 1000
+    with pytest.raises(Unavailable):
+        asyncio.run(own.exchange())
+
+    (tmp_path / "away").mkdir()
+    now += outage
+    asyncio.run(own.exchange())
+
+    assert own.is_in_doubt == doubts
+    now += 20
+    assert not own.is_in_doubt

@@ -1,10 +1,16 @@
+import shutil
 import sqlite3
+import time
 
 import pytest
 
+from quotad.core import chain
+from quotad.core.proposals import Proposal
 from quotad.errors import Refused
-from quotad.store import history
+from quotad.store import history, retention
 from quotad.store.database import Store
+from quotad.store.proposals import ProposalBook
+from quotad.store.shared import SharedDatabase
 from tests.unit.test_breaker import new_session, override
 
 
@@ -42,3 +48,27 @@ def test_a_scanners_denials_are_all_counted_in_bounded_space(tmp_path):
 
     denials = history.denials(store.connection, "s", 10_000)
     assert (len(denials), sum(each["count"] for each in denials)) == (history.MAX_DESTINATIONS + 1, 6000)
+
+
+def test_the_trail_is_capped_from_its_start_and_still_verifies(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "MOST_EVENTS", 100)
+    store = Store(tmp_path)
+    for _ in range(1300):
+        store.add_event({"at": time.time(), "kind": "warning", "session": None})
+    while retention.prune(store, before=0):
+        pass
+
+    found = chain.verify(history.trail(store.connection, 0, 10_000))
+    assert (found["first"], found["last"], retention.pruned_through(store)) == (1201, 1300, 1200)
+
+
+def test_a_power_cut_cannot_bring_back_a_grant_that_was_spent(tmp_path):
+    """What it would lose is the write-ahead log."""
+    book = ProposalBook(SharedDatabase(tmp_path / "db"))
+    facts = dict.fromkeys(["id", "session", "intent", "reason", "source", "ruling", "node"], "a")
+    granted = Proposal(verdict="allow", state="granted", created_at=1, expires_at=1, **facts)
+    book.add(granted, 1)
+    book.move(granted.model_copy(update={"state": "executing"}), "granted")
+
+    survivor = ProposalBook(SharedDatabase(shutil.copy(tmp_path / "db", tmp_path / "copy")))
+    assert survivor.get("a").state == "executing"
