@@ -13,6 +13,7 @@ from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.held import Held
 from quotad.daemon.sandbox import Sandbox
 from quotad.daemon.settings import Settings
+from quotad.daemon.tasks import Worker
 from quotad.errors import Refused
 from quotad.kernel import links, workspaces
 from quotad.kernel.cgroup import CONTROLLERS, enable_controllers
@@ -28,13 +29,15 @@ class Launcher:
         self._custody = custody
         self._network = enforcer.network
         self._pool = settings.pool
+        self._builder = Worker("builder")
+        """Making a link waits for the kernel's lock, and the firewall need not wait with it."""
 
     async def launch(self, claim: Claim, pid: int, workspace: str | None, by: str) -> Sandbox:
         """Give a waiting process a cgroup and a link, and hold it."""
         admission = self._custody.admission
         await admission.hear_of(claim)
         admission.session_for(claim, launched=True)
-        found = await self._network.worker(self._build, pid, workspace)
+        found = await self._builder(self._build, pid, workspace)
         try:
             async with self._custody.turn_to_hold(found):
                 return await self._custody.hold(admission.session_for(claim, launched=True), found, by, launched=True)

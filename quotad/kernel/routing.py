@@ -1,7 +1,7 @@
 """The requests about links, addresses, routes and neighbours that quotad makes, in one network namespace."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
@@ -96,7 +96,8 @@ class Routing:
     def id_of(self, namespace: int) -> int:
         """The number by which links here name another namespace. One that has none yet is given one."""
         while (found := self._ask(nsidmsg, _NAMESPACE_ID + _GET, NETNSA_FD=namespace)[0].get("NETNSA_NSID")) == _NO_ID:
-            self._ask(nsidmsg, _NAMESPACE_ID + _NEW, NETNSA_FD=namespace, NETNSA_NSID=_NO_ID)
+            with suppress(FileExistsError):
+                self._ask(nsidmsg, _NAMESPACE_ID + _NEW, NETNSA_FD=namespace, NETNSA_NSID=_NO_ID)
         return int(found)
 
 
