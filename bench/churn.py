@@ -20,6 +20,6 @@ def measure(_world, daemon, _keep):
     come_and_go(daemon, "job", SESSIONS)
     yield Figure("sandboxes started and ended a second", SESSIONS / (time.perf_counter() - started), "", ">= 50")
     grown = megabytes(enforcer, *enforcer.children()) - resident
-    yield Figure(f"after {SESSIONS:,} sessions, more memory", grown, "MB", "<= 3", "SQLite may cache 2")
+    yield Figure(f"after {SESSIONS:,} sessions, more memory", grown, "MB", "<= 3")
     for name, count in leftovers(daemon).items():
         yield Figure(f"after {SESSIONS:,} sessions, more {name}", count - before[name], "", "<= 0")

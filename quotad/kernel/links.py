@@ -137,8 +137,7 @@ def _check_routed_here(link: Link, address: Address) -> None:
 
 def sources_towards(addresses: Iterable[Address]) -> tuple[Address, ...]:
     """The node's own addresses, as its programs would use them to call these."""
-    routes = map(routing.on_node().route_to, addresses)
-    return tuple(parse_address(source) for route in routes if (source := route.get("prefsrc")))
+    return tuple(map(parse_address, filter(None, map(routing.on_node().source_towards, addresses))))
 
 
 def named_link(name: str, sandbox_mac: str | None, addresses: Sequence[Address]) -> Link:

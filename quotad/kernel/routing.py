@@ -23,7 +23,7 @@ _NEW, _DELETE, _GET = 0, 1, 2
 _UP = {"flags": 1, "change": 1}
 _NO_STATISTICS = 1 << 3
 _MAIN_TABLE, _LOCAL_TABLE, _LOCAL, _STATIC, _SCOPE_HOST = 254, 255, 2, 4, 254
-_ONLINK, _NO_DUPLICATE_CHECK, _PERMANENT = 4, 2, 0x80
+_ONLINK, _NO_DUPLICATE_CHECK, _PERMANENT, _AS_IN_THE_TABLE = 4, 2, 0x80, 0x2000
 _CLSACT_INGRESS = 0xFFFF_FFF2
 _NO_ID = 2**32 - 1
 
@@ -62,7 +62,11 @@ class Routing:
         self._ask(ifaddrmsg, _ADDRESS + _NEW, CREATE, index=index, flags=_NO_DUPLICATE_CHECK, **own)
 
     def route_to(self, address: Address) -> Any:
-        return self._ask(rtmsg, _ROUTE + _GET, **_to(address))[0]
+        return self._ask(rtmsg, _ROUTE + _GET, flags=_AS_IN_THE_TABLE, **_to(address))[0]
+
+    def source_towards(self, address: Address) -> str | None:
+        """For IPv6 the kernel looks at every link."""
+        return self._ask(rtmsg, _ROUTE + _GET, **_to(address))[0].get("RTA_PREFSRC") or None
 
     def _add_route(self, index: int, **route: Any) -> None:
         self._ask(rtmsg, _ROUTE + _NEW, CREATE, table=_MAIN_TABLE, proto=_STATIC, type=UNICAST, RTA_OIF=index, **route)

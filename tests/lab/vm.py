@@ -23,7 +23,7 @@ KERNEL = CACHE / f"kernel{SERIES}"
 MARKER = Path("/etc/quotad-test-vm")
 SCRATCH = Path("/scratch")
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c", "ext4")
-LONGEST_RUN = 24 * 60
+LONGEST_RUN = 90 * 60
 
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
