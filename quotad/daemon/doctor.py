@@ -99,6 +99,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         _attempt("python3-bpfcc", _bcc),
         _attempt("kernel headers", lambda: _require(pins.find_headers(), pins.HEADERS_FIX)),
         _attempt("cgroup v2", mounts.cgroup_root),
+        _attempt("loopback", pool.require_loopback),
     ]
     yield from needed
     for name in CONTROLLERS:

@@ -45,6 +45,7 @@ class EdgeProcess:
             )
 
     def claim_addresses(self) -> list[Address]:
+        pool.require_loopback()
         addresses = leftovers.saved_edge_addresses(self._store)
         pool.keep_edge_addresses(addresses)
         addresses = addresses or list(self._settings.pool.claim_edge_addresses())

@@ -40,6 +40,11 @@ def delete_link(ifindex: int) -> None:
             raise
 
 
+def require_loopback() -> None:
+    if not routing.on_node().is_up(routing.LOOPBACK):
+        raise Refused("the loopback link, which carries the edge's addresses, is down; run `ip link set lo up`")
+
+
 def keep_edge_addresses(addresses: Iterable[Address]) -> None:
     for address in addresses:
         routing.on_node().add_local_route(address, exclusive=False)

@@ -48,6 +48,9 @@ class Routing:
         kind = nested(IFLA_INFO_KIND="veth", IFLA_INFO_DATA=nested(VETH_INFO_PEER=peer))
         self._ask(ifinfmsg, _LINK + _NEW, CREATE, IFLA_IFNAME=name, IFLA_ADDRESS=mac, IFLA_LINKINFO=kind, **_UP)
 
+    def is_up(self, index: int) -> bool:
+        return bool(self.link(index)["flags"] & _UP["flags"])
+
     def set_up(self, index: int) -> None:
         self._ask(ifinfmsg, _LINK + _NEW, index=index, **_UP)
 

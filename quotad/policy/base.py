@@ -74,7 +74,7 @@ def _not_zero(value: float) -> float:
 def _check_identifier(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]{0,252}", text):
         raise ValueError(
-            f"{text[:64]!r} is not a valid name; use up to 253 letters, digits and _ . : @ / -, "
+            f"{text[:64]!r} is not a valid name; use up to 253 ASCII letters, digits and _ . : @ / -, "
             "starting with a letter or digit"
         )
     return text

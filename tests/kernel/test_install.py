@@ -54,6 +54,14 @@ def test_doctor_passes_a_node_that_has_everything(world):
     assert doctor() == (0, [])
 
 
+@pytest.mark.parametrize("command", ["doctor", "run --policy policies/observe.yaml -- true"])
+def test_a_loopback_that_is_down_is_named(daemon, command):
+    told = sh(f"unshare -n {QUOTAD} {command} 2>&1 || echo refused", cwd=CHECKOUT, env=daemon.env)
+    assert "ip link set lo up" in told
+    assert told.endswith("refused\n")
+    assert "Traceback" not in told
+
+
 @pytest.mark.parametrize(
     ("pattern", "package"),
     [
