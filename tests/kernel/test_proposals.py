@@ -169,6 +169,10 @@ def test_proposals_are_rate_limited_expire_and_belong_to_their_session(daemon, s
     first, _ = propose(caller, refund()), propose(caller, refund())
     assert caller.call("/v1/proposals", refund()).code == "too_many_calls"
     assert Caller(other).call(f"/v1/proposals/{first['id']}").code == "not_found"
+    assert caller.call("/v1/proposals", refund()).code == "too_many_calls"
+    assert propose(Caller(other), refund())["id"]
+    daemon.define(session, proposals={"per_hour": 3})
+    assert propose(caller, refund())["id"]
     time.sleep(0.3)
     assert "expired" in daemon.cli("approve", first["id"]).stderr
     assert (outcome(caller, first), billing.requests) == ("expired", [])
