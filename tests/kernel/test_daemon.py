@@ -24,7 +24,7 @@ from tests.lab.boxes import SPIN
 from tests.lab.churn import leftovers
 from tests.lab.daemon import HAIR_TRIGGER, QUOTAD, provoke
 from tests.lab.traffic import connect, send_datagram, stops_growing, try_connect, upload
-from tests.lab.world import PRIVATE, PUBLIC, eventually, sh
+from tests.lab.world import PRIVATE, PUBLIC, eventually, patient, sh
 
 ANYWHERE = {"allow": ["public"]}
 
@@ -104,23 +104,26 @@ def test_an_upgrade_swaps_the_programs_with_no_gap(own_daemon, box, receiver, wi
     with (tmp_path / "quotad/kernel/bpf/meter.c").open("a") as source:
         source.write("/* The next release. */\n")
     before = sh(f"tc filter show dev {box.link} ingress")
-    script = f"""import socket, time
+    script = f"""import select, socket, sys, time
 sender = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-for _ in range(3000):
+for sent in range(1, 200_000):
     sender.sendto(b"secret", ("{PRIVATE[4]}", 9))
     sender.sendto(b"allowed", ("{PUBLIC[4]}", {receiver.port}))
-    time.sleep(0.001)"""
-    sender = box.spawn(f"exec /usr/bin/python3 -c '{script}'")
+    time.sleep({patient(0.001)})
+    if sent >= 3000 and select.select([sys.stdin], [], [], 0)[0]:
+        break
+print(sent)"""
+    sender = box.spawn(f"exec /usr/bin/python3 -c '{script}'", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     daemon.kill(signal.SIGTERM)
     daemon.start(["env", "-C", tmp_path, sys.executable, "-m", "quotad"])
 
     assert sender.poll() is None
-    assert sender.wait() == 0
+    sent = int(sender.communicate()[0])
     assert sh(f"tc filter show dev {box.link} ingress") != before
     assert not wire.saw(b"secret")
-    assert len(receiver.datagrams) >= 2995
-    assert daemon.client.status("job")["used"]["network_sent"] == 3000 * (34 + 35)
+    assert len(receiver.datagrams) >= sent - 5
+    assert daemon.client.status("job")["used"]["network_sent"] == sent * (34 + 35)
     assert len(list(Path(f"/sys/fs/bpf/quotad-{daemon.instance}/v1").glob("*/"))) == 1
 
 
