@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1)
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider --durations 10
 
-.PHONY: demo test test-fast test-kernel test-vm test-kubernetes lint soak docs bench install
+.PHONY: demo test test-fast test-kernel test-vm test-kubernetes test-old-kernels lint soak docs bench install
 
 demo: .venv/ready
 	@scripts/install-packages vm
@@ -32,6 +32,12 @@ test-kernel: .venv/ready .cache/vault/bin/vault
 test-vm: .venv/ready
 	@scripts/install-packages vm test
 	$(SUDO) $(NICE) env VM_KERNEL=$(VM_KERNEL) $(BIN)/python -m tests.lab.vm $(PYTEST) tests/vm tests/kernel/test_links.py
+
+# Too slow under emulation for `make test`.
+KERNEL_FACING := $(patsubst %,tests/kernel/test_%.py,links newer_kernels firewall network budgets breaker names signals stored)
+test-old-kernels: .venv/ready
+	@scripts/install-packages vm test
+	for series in "" 6.12; do $(SUDO) env VM_KERNEL=$$series $(BIN)/python -m tests.lab.vm $(PYTEST) $(KERNEL_FACING) || exit; done
 
 test-kubernetes: .venv/ready .cache/vault/bin/vault .cache/kubernetes/bin/kubelet
 	@scripts/install-packages vm test
