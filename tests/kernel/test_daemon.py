@@ -127,6 +127,38 @@ print(sent)"""
     assert len(list(Path(f"/sys/fs/bpf/quotad-{daemon.instance}/v1").glob("*/"))) == 1
 
 
+# The real daemon, but the old link goes at the worst moment: just after it was seen to be there.
+LOSES_THE_RACE = """
+from quotad.__main__ import main
+from quotad.daemon import leftovers
+from quotad.kernel import pool
+
+def surviving_links(record, look=leftovers.surviving_links):
+    found = look(record)
+    for link in found:
+        if link.name.startswith("box") and pool.host_side(name="next"):
+            pool.delete_link(link.ifindex)
+    return found
+
+leftovers.surviving_links = surviving_links
+main()
+"""
+
+
+def test_a_new_link_is_held_though_the_old_one_goes_meanwhile(own_daemon, world, box, receiver):
+    daemon = own_daemon().start([sys.executable, "-c", LOSES_THE_RACE])
+    daemon.attach("job", box, network={"allow": [PUBLIC[4]]})
+    world.node.ip(f"link add next up type veth peer name eth1 netns {box.pid}", "addr add 10.58.0.1/24 dev next")
+    box.ip("link set eth1 up", "addr add 10.58.0.2/24 dev eth1", "route replace default via 10.58.0.1")
+
+    daemon.attach("job", box)
+
+    assert box.link not in sh("ip -br link")
+    box.ip("neigh flush dev eth1")
+    assert try_connect(box, PUBLIC[4], receiver.port) == "open"
+    assert try_connect(box, PRIVATE[4], receiver.port) == "refused"
+
+
 def test_the_policy_is_followed_however_it_is_replaced(own_daemon, box, receiver):
     daemon = own_daemon().start()
     daemon.client.attach("job", **box.target)
