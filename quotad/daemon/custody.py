@@ -139,7 +139,7 @@ class Custody:
         self._enforcer.store.commit_or_refuse()
         assert held.account
         held.account.follow(session.position)
-        await self._network.hold([held], only=sandbox)
+        await self._network.hold([held], only=sandbox, bare=sandbox.record.links)
         await held.tell_systemd(self._network.janitor)
         await read_controls(held, sandbox, self._network)
 
@@ -190,7 +190,8 @@ class Custody:
             with self._index.changing(sandbox):
                 record.namespaces = found.namespaces or record.namespaces
             self._enforcer.audit.record("links_added", held.session, links=[link.name for link in added])
-            await self._network.hold([held], only=sandbox)
+            # The old links have their filters, and may be going away with their namespace.
+            await self._network.hold([held], only=sandbox, bare=added)
             await self._network.look_for_bypass(sandbox)
             self.on_hold(sandbox)
         return sandbox

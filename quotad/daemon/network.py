@@ -1,6 +1,5 @@
 """Holding sandboxes' links: the tc programs, the firewall and the edge, changed together."""
 
-import errno
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -99,22 +98,14 @@ class Network:
                     entries.append((link, held.account, sandbox.activity, bandwidth))
         return guards, entries
 
-    def _attach_filters(self, entry: _LinkEntry) -> None:
-        try:
-            self.meter.attach_filters(entry[0].ifindex)
-        except OSError as error:
-            # When a pod's network is made again, the kernel removes the old link in its own time.
-            if error.errno != errno.ENODEV or not self.meter.has_link(*entry):
-                raise
-
-    async def hold(self, sessions: Iterable[Held], only: Sandbox | None = None) -> None:
-        """Put the sessions' network policies in force, on all their sandboxes or on one."""
+    async def hold(self, sessions: Iterable[Held], only: Sandbox | None = None, bare: Sequence[Link] = ()) -> None:
+        """Put the sessions' network policies in force, on all their sandboxes or on one. `bare` links get filters."""
         guards, entries = self._plan(sessions, only)
 
         def apply() -> None:
             # Until the last of these is done the link is closed, not open.
-            for entry in entries if only else ():
-                self._attach_filters(entry)
+            for link in bare:
+                self.meter.attach_filters(link.ifindex)
             self.firewall.update(guards)
             for entry in entries:
                 if only or not self.meter.has_link(*entry):

@@ -116,7 +116,7 @@ class NetworkWatch:
         network.stale_flows.add(lost)
         # A link that is being deleted loses its filters just before it goes.
         with suppress(OSError):
-            await network.hold([held], only=sandbox)
+            await network.hold([held], only=sandbox, bare=now)
             if bare:
                 self._enforcer.audit.record(
                     "repaired", held.session, sandbox=sandbox.id, what=f"tc filters on {bare[0]}"
