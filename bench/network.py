@@ -65,7 +65,7 @@ def figures(label, box, unheld, plain, proxies):
     ask(box, "allowed.test")
     through = [partial(download_rate, unheld, port) for port in proxies.values()]
     ours, *theirs = medians(5, partial(download_rate, box), *through)
-    beside = f"{ours:.1f} Gbit/s; " + ", ".join(map("{} {:.1f}".format, proxies, theirs))
+    beside = f"{ours:.1f} Gbit/s; " + ", ".join(map("{} {:.1f}".format, proxies, theirs, strict=True))
     yield Figure(f"download by name over the faster proxy, {label}", ours / max(theirs), "times", ">= 2", beside)
 
     through = [partial(connection_time, unheld, port) for port in proxies.values()]

@@ -2,13 +2,15 @@
 
 import sys
 
+lazy from quotad.cli.main import main as run_command
+lazy from quotad.hook import main as run_hook
+
 
 def main() -> None:
     if sys.argv[1:] == ["hook"]:
-        from quotad.hook import main as run
+        run_hook()
     else:
-        from quotad.cli.main import main as run  # type: ignore[assignment]
-    run()
+        run_command()
 
 
 if __name__ == "__main__":

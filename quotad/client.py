@@ -88,6 +88,8 @@ class Status(TypedDict):
     mode: str
     labels: dict[str, str]
     policy_sha256: str
+    version: str
+    """The daemon's."""
     opened_at: float
     used: dict[str, float | None]
     budgets: dict[str, float]

@@ -1,7 +1,10 @@
 """A PreToolUse hook for Claude Code and Codex. Both run the tool unless it exits with 2 and says why.
 
 This file stands alone, so that it can be copied into a sandbox's image, and imports little, to start quickly.
+It runs on Python 3.9 or later.
 """
+
+from __future__ import annotations
 
 import _thread
 import json

@@ -1,4 +1,4 @@
-"""System calls and shared libraries that Python 3.11 has no wrapper for."""
+"""System calls and shared libraries that Python has no wrapper for."""
 
 import ctypes
 import errno
@@ -7,13 +7,10 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from quotad.errors import Refused
 
-CLONE_NEWNS = 0x0002_0000
-CLONE_NEWIPC = 0x0800_0000
-CLONE_NEWPID = 0x2000_0000
-CLONE_NEWNET = 0x4000_0000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 0x1000, 0x4000, 0x8_0000
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 1, 4, 24, 38
 SO_RCVBUFFORCE = 33
@@ -40,14 +37,6 @@ def checked(result: int, what: str) -> int:
     return result
 
 
-def unshare(flags: int) -> None:
-    checked(_libc.unshare(flags), "unshare")
-
-
-def setns(descriptor: int, kind: int) -> None:
-    checked(_libc.setns(descriptor, kind), "setns")
-
-
 def prctl(option: int, value: int) -> None:
     checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
 
@@ -57,7 +46,7 @@ def mount(source: str, target: str | os.PathLike[str], kind: str = "", flags: in
     checked(_libc.mount(*arguments), f"mount {target}")
 
 
-def quotactl(descriptor: int, command: int, key: int, data: "ctypes.Array[ctypes.c_char] | ctypes.Structure") -> None:
+def quotactl(descriptor: int, command: int, key: int, data: ctypes.Array[ctypes.c_char] | ctypes.Structure) -> None:
     arguments = (_QUOTACTL_FD, descriptor, command, key)
     checked(_libc.syscall(*map(ctypes.c_long, arguments), ctypes.byref(data)), "quotactl")
 
@@ -99,18 +88,17 @@ def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[i
 def inside_network(namespace: int) -> Iterator[None]:
     """Move this thread into a network namespace. Sockets opened meanwhile stay in it."""
     with opened("/proc/thread-self/ns/net") as home:
-        setns(namespace, CLONE_NEWNET)
+        os.setns(namespace, os.CLONE_NEWNET)
         try:
             yield
         finally:
-            setns(home, CLONE_NEWNET)
+            os.setns(home, os.CLONE_NEWNET)
 
 
 def drop_privileges(uid: int, gid: int) -> None:
     """Become a user with no capabilities and no way to gain any."""
-    with open("/proc/sys/kernel/cap_last_cap") as last:  # noqa: PTH123 (pathlib slows `run` down)
-        for capability in range(int(last.read()) + 1):
-            prctl(PR_CAPBSET_DROP, capability)
+    for capability in range(int(Path("/proc/sys/kernel/cap_last_cap").read_text()) + 1):
+        prctl(PR_CAPBSET_DROP, capability)
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     os.setgroups([])
     os.setresgid(gid, gid, gid)

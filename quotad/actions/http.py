@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+lazy import httpx2
 
 from quotad.actions.action import Description, Parameters, as_text
 from quotad.errors import BadInput
@@ -118,8 +119,6 @@ class HttpAction(Service):
 
     async def carry_out(self, parameters: Parameters, idempotency_key: str) -> Outcome:
         """Sent once, on a connection of its own. aiohttp would send a PUT or a DELETE again by itself."""
-        import httpx2
-
         in_url, headers = _BLANK.findall(self.url), {"Idempotency-Key": idempotency_key}
         rest = {
             self.parameters[name].send_as or name: value for name, value in parameters.items() if name not in in_url
@@ -144,9 +143,9 @@ class HttpAction(Service):
                 status = reply.status_code
         except Unavailable as error:
             return "failed", f"it was not sent: {error}"
-        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
+        except httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError:
             return "failed", "it was not sent: the service cannot be reached"
-        except (httpx2.HTTPError, OSError):
+        except httpx2.HTTPError, OSError:
             return "unknown", "it was sent, and no answer came"
         # A conflict can mean that a request with this key is under way.
         is_refused = 400 <= status < 500 and status not in (408, 409)

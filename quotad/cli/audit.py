@@ -10,6 +10,7 @@ import typer
 from quotad.cli.output import AsJson, show
 from quotad.client import Client
 from quotad.errors import BadInput, Refused
+lazy from quotad.core import chain
 
 app = typer.Typer(help="Export and verify the hash-chained audit trail.", no_args_is_help=True)
 
@@ -36,7 +37,7 @@ def _from_file(path: Path) -> Iterator[dict[str, Any]]:
                     yield {key: kind(record[key]) for key, kind in _FIELDS.items()}
     except OSError as error:
         raise BadInput(f"{path}: cannot read the file: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
+    except ValueError, KeyError, TypeError, RecursionError, OverflowError:
         raise BadInput(f"{path}:{number}: not a record; give a file that `quotad audit export` wrote") from None
 
 
@@ -57,8 +58,6 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that no event was changed, removed or put in. Exits 1 if one was."""
-    from quotad.core import chain
-
     if file:
         found = chain.verify(_from_file(file))
     else:

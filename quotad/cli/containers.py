@@ -32,7 +32,7 @@ def _attach(state_json: str | bytes, labels: list[str] | None, profile: str | No
         config = json.loads(Path(state["bundle"], "config.json").read_bytes())
         rootfs = Path(state["bundle"], config["root"]["path"])
         listed_gpus = count_among(device["path"] for device in config.get("linux", {}).get("devices") or ())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except OSError, ValueError, KeyError, TypeError, AttributeError:
         raise BadInput("expected a container's OCI state, with `id`, `pid` and `bundle`") from None
     labels_given, gpus = claimed | parse_labels(labels), listed_gpus or gpus
     Client().attach(session, pid=pid, rootfs=str(rootfs), gpus=gpus, labels=labels_given, profile=profile)

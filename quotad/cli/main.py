@@ -1,42 +1,44 @@
-"""The `quotad` command."""
+"""The `quotad` command. Each module imports lazily what only some of its commands need."""
 
 import json
 import sys
+from typing import Annotated
 
 import typer
 
+from quotad import __version__
 from quotad.cli import approvals, audit, containers, credentials, node, oncall, policies, running, sessions
 from quotad.cli.output import complain
 from quotad.errors import QuotadError
 
-_GROUPS = {"policy": policies.app, "credentials": credentials.app, "alerts": oncall.alerts, "audit": audit.app}
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for module in (running, sessions, oncall, approvals, node, containers):
+    app.add_typer(module.app)
+app.add_typer(policies.app, name="policy")
+app.add_typer(credentials.app, name="credentials")
+app.add_typer(oncall.alerts, name="alerts")
+app.add_typer(audit.app, name="audit")
 
 
-def _build_app(asked: str) -> typer.Typer:
-    """With only the command that is asked for, if there is one: Typer spends milliseconds on each that it has."""
-    app = typer.Typer(
-        help="Hard limits, budgets, network policy and a circuit breaker for AI agent sandboxes.\n\n"
-        "Exit status: 1 a negative answer, 2 bad input, 3 no daemon.",
-        callback=lambda: None,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    modules = (running, sessions, oncall, approvals, node, containers)
-    commands = [command for module in modules for command in module.app.registered_commands]
-    chosen = [command for command in commands if asked == (command.name or getattr(command.callback, "__name__", ""))]
-    is_known = bool(chosen) or asked in _GROUPS
-    app.registered_commands += chosen if is_known else commands
-    for name, group in _GROUPS.items():
-        if name == asked or not is_known:
-            app.add_typer(group, name=name)
-    return app
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"quotad {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Hard limits, budgets, network policy and a circuit breaker for AI agent sandboxes.
+
+    Exit status: 1 a negative answer, 2 bad input, 3 no daemon.
+    """
 
 
 def main() -> None:
     try:
-        _build_app("".join(sys.argv[1:2]))(prog_name="quotad")
+        app(prog_name="quotad")
     except QuotadError as error:
         complain(error)
         if "--json" in sys.argv:

@@ -7,8 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
+from quotad import paths
 from quotad.cli.output import AsJson, show, table
 from quotad.errors import Refused
+lazy from quotad.daemon import leftovers
+lazy from quotad.daemon import serve as daemon
+lazy from quotad.daemon.doctor import examine
+lazy from quotad.daemon.settings import load_settings
+lazy from quotad.edge import process
+lazy from quotad.policy.loading import load_policy
+lazy from quotad.store.database import Store
 
 app = typer.Typer()
 
@@ -19,9 +27,6 @@ def serve(
     check: Annotated[bool, typer.Option("--check", help="Only check the policy and the node settings.")] = False,
 ) -> None:
     """Run the daemon. When it stops, every limit, rule and pause stays in force."""
-    from quotad.daemon.settings import load_settings
-    from quotad.policy.loading import load_policy
-
     settings = load_settings()
     if check:
         loaded = load_policy(policy).policy
@@ -29,8 +34,6 @@ def serve(
             namespace.check_against(loaded)
         print(f"{policy} and the node settings are valid")
         return
-    from quotad.daemon import serve as daemon
-
     daemon.serve(settings, policy)
 
 
@@ -39,18 +42,12 @@ def edge(
     uid: Annotated[int, typer.Option(envvar="QUOTAD_EDGE_UID", min=1, help="As the daemon's edge_uid.")] = 60901,
 ) -> None:
     """Run the edge as a service of its own, for a daemon with start_edge off."""
-    from quotad import paths
-    from quotad.edge import process
-
     process.serve(paths.admin_socket(), uid)
 
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Say what this node can enforce, with a fix for what it cannot. Exits 1 if quotad cannot run."""
-    from quotad.daemon.doctor import examine
-    from quotad.daemon.settings import load_settings
-
     findings = [vars(finding) for finding in examine(load_settings())]
     show(
         findings,
@@ -66,10 +63,6 @@ def uninstall(
     as_json: AsJson = False,
 ) -> None:
     """Remove every limit, rule and pause of a stopped daemon. The audit trail stays."""
-    from quotad.daemon import leftovers
-    from quotad.daemon.settings import load_settings
-    from quotad.store.database import Store
-
     if os.geteuid() != 0:
         raise Refused("`quotad uninstall` needs root; run it with sudo")
     settings = load_settings()

@@ -3,9 +3,11 @@
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy from rich.live import Live
+lazy from rich.text import Text
 
 from quotad.cli import render
 from quotad.cli.output import AsJson, say, show, table
@@ -13,9 +15,7 @@ from quotad.cli.sessions import SessionId
 from quotad.client import Client, Status
 from quotad.policy.units import describe
 from quotad.wording import inert
-
-if TYPE_CHECKING:
-    from rich.text import Text
+lazy from quotad.core.evidence import Evidence
 
 app = typer.Typer()
 alerts = typer.Typer(help="Try out the alert receivers.", no_args_is_help=True)
@@ -28,8 +28,6 @@ _LEFT_OUT = {"evidence", "read_back"}
 
 
 def _story(found: dict[str, Any]) -> Iterator[str]:
-    from quotad.core.evidence import Evidence
-
     status: Any = found
     yield from render.session(status)
     for each in filter(None, (found["trip"], *found["signals"])):
@@ -69,9 +67,7 @@ def _board(listing: dict[str, Any], most_rows: int | None = None) -> list[str]:
     ]
 
 
-def _in_colour(lines: list[str]) -> "Text":
-    from rich.text import Text
-
+def _in_colour(lines: list[str]) -> Text:
     text = Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
     for pattern, style in _COLOURS.items():
         text.highlight_regex(pattern, style)
@@ -89,8 +85,6 @@ def top(
         return show(listing, as_json, render.overview)
     if once or not sys.stdout.isatty():
         return say(_board(listing))
-    from rich.live import Live
-
     try:
         with Live(screen=True, auto_refresh=False) as live:
             while True:

@@ -3,14 +3,12 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from quotad.errors import BadInput
 from quotad.wording import inert
-
-Shown = TypeVar("Shown")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with seconds and bytes as plain numbers.")]
 LabelOptions = Annotated[
@@ -29,7 +27,7 @@ def complain(message: object) -> None:
     print("quotad: " + "\n".join(map(inert, str(message).split("\n"))), file=sys.stderr)
 
 
-def show(data: Shown, as_json: bool, render: Callable[[Shown], Iterable[str]]) -> None:
+def show[Shown](data: Shown, as_json: bool, render: Callable[[Shown], Iterable[str]]) -> None:
     if as_json:
         print(json.dumps(data, indent=2))
     else:
@@ -39,7 +37,7 @@ def show(data: Shown, as_json: bool, render: Callable[[Shown], Iterable[str]]) -
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
     cells = [[inert(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+    return [(indent + "  ".join(map(str.ljust, row, widths, strict=True))).rstrip() for row in cells]
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str]:

@@ -9,6 +9,10 @@ import typer
 
 from quotad.cli.output import AsJson, LabelOptions, ProfileOption, parse_labels, show, table
 from quotad.client import Client
+lazy from quotad.policy import suggesting
+lazy from quotad.policy.explaining import explain_destination
+lazy from quotad.policy.loading import load_policy, to_yaml
+lazy from quotad.policy.schema import Policy
 
 app = typer.Typer(help="Check, read and try out policies.", no_args_is_help=True)
 
@@ -18,8 +22,6 @@ PolicyPath = Annotated[Path, typer.Argument(metavar="FILE")]
 @app.command()
 def check(file: PolicyPath, as_json: AsJson = False) -> None:
     """Check a policy. Each fault is given with its line and its fix."""
-    from quotad.policy.loading import load_policy
-
     loaded = load_policy(file)
     names = [profile.name for profile in loaded.policy.profiles]
     result = {"valid": True, "policy_sha256": loaded.sha256, "profiles": names}
@@ -29,8 +31,6 @@ def check(file: PolicyPath, as_json: AsJson = False) -> None:
 @app.command("show")
 def show_policy(file: PolicyPath, as_json: AsJson = False) -> None:
     """Print a policy as quotad reads it, with defaults filled in."""
-    from quotad.policy.loading import load_policy, to_yaml
-
     policy = load_policy(file).policy
     show(policy.as_numbers(), as_json, lambda _: to_yaml(policy.as_written()).splitlines())
 
@@ -45,8 +45,6 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a destination is allowed, and by which line. Nothing is sent. Exits 1 if it is denied."""
-    from quotad.policy.explaining import explain_destination
-    from quotad.policy.loading import load_policy
 
     def render(found: dict[str, Any]) -> Iterator[str]:
         yield f"{'allowed' if found['allowed'] else 'denied'} (profile {found['profile']}): {found['reason']}"
@@ -59,7 +57,6 @@ def explain(
 @app.command()
 def plan(file: PolicyPath, as_json: AsJson = False) -> None:
     """Show what a policy would do to the sessions that are running now. Exits 1 if it would pause one."""
-    from quotad.policy.loading import load_policy
 
     def render(plans: list[dict[str, Any]]) -> Iterator[str]:
         rows = [
@@ -79,14 +76,10 @@ def plan(file: PolicyPath, as_json: AsJson = False) -> None:
 @app.command()
 def suggest(session: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = False) -> None:
     """Turn what a session was refused, or would have been, into an allowlist to review."""
-    from quotad.policy import suggesting
-
     show(suggesting.suggest(Client().events(session, limit=10_000)), as_json, suggesting.as_yaml)
 
 
 @app.command()
 def schema(as_json: AsJson = False) -> None:
     """Print the policy's JSON Schema, for editors."""
-    from quotad.policy.schema import Policy
-
     print(json.dumps(Policy.model_json_schema(), indent=2))

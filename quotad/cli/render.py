@@ -44,7 +44,7 @@ def _sandbox(sandbox: Sandbox) -> Iterator[str]:
 
 def session(status: Status) -> Iterator[str]:
     mode = ", observed only" if status["mode"] == "observe" else ""
-    under = f"profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]}"
+    under = f"profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]}, quotad {status['version']}"
     yield f"session {status['session']}: {state_of(status)}  ({under})"
     if status["labels"]:
         yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
@@ -123,6 +123,7 @@ def overview(listing: dict[str, Any]) -> Iterator[str]:
         trip = trip_or_signals(status)
         rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip or "-"))
     yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
+    yield f"quotad {listing['daemon']['version']}, policy {listing['daemon']['policy_sha256'][:12]}"
 
 
 def _detail(event: dict[str, Any], key: str) -> str:

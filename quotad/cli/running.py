@@ -10,6 +10,8 @@ from quotad.cli import render
 from quotad.cli.output import LabelOptions, ProfileOption, WorkspaceOption, complain, parse_labels
 from quotad.client import Status
 from quotad.errors import BadInput, QuotadError
+lazy from quotad.run import supervisor
+lazy from quotad.run.workload import REFUSED
 
 app = typer.Typer()
 
@@ -42,8 +44,6 @@ def run(
     Exit status: the command's own; 124 if the breaker terminated it; 125 if quotad refused it;
     126, 127 and 128+signal as in a shell.
     """
-    from quotad.run import supervisor
-    from quotad.run.workload import REFUSED
 
     def on_pause(session_id: str) -> None:
         complain(f"paused; see `quotad explain {session_id}`. Ctrl-C kills it")

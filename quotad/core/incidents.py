@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from quotad import __version__
+
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Kind = Literal["trip", "budget", "would_trip", "signal", "signals", "credential", "proposal", "node", "storm", "test"]
@@ -52,8 +54,9 @@ class Incident(BaseModel):
         labels = ["labels: " + " ".join(f"{key}={value}" for key, value in alert.labels.items())] * bool(alert.labels)
         repeats = [f"repeats: {self.repeats}"] * bool(self.repeats)
         commands = [f"next: {command}" for command in alert.next_commands]
-        return [*labels, *alert.details, *repeats, *commands, *[f"page: {self.link}"] * bool(self.link)]
+        page = [f"page: {self.link}"] if self.link else []
+        return [*labels, *alert.details, *repeats, *commands, *page, f"version: quotad {__version__}"]
 
     def fields(self) -> dict[str, Any]:
         own = self.model_dump(include={"node", "link", "opened_at", "repeats", "resolved_at"})
-        return {"incident": self.id, **own, **self.alert.model_dump()}
+        return {"incident": self.id, "version": __version__, **own, **self.alert.model_dump()}

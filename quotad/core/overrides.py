@@ -27,7 +27,7 @@ class Override(BaseModel, frozen=True):
     by: str
     expires_at: float
 
-    def replaces(self, other: "Override") -> bool:
+    def replaces(self, other: Override) -> bool:
         """A limit or budget has one override at a time; destinations add up."""
         return self.rule == other.rule and (self.value == other.value or not self.rule.startswith("network."))
 

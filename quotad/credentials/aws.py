@@ -13,16 +13,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
+
+# An extra, which `prepare` loads.
+lazy import boto3
+lazy from botocore.config import Config
+lazy from botocore.exceptions import BotoCoreError, ClientError
 
 from quotad.core.credentials import Credential
 from quotad.credentials.issuer import Issuer, Kept, Outcome
-from quotad.errors import BadInput
+from quotad.errors import BadInput, Refused
 from quotad.outbound.http import WebAddress
 from quotad.outbound.retrying import Rejected, Unavailable
 from quotad.policy.base import OneOrMany
-
-Result = TypeVar("Result")
 
 _ARN = re.compile(r"arn:aws[\w-]*:sts::(\d{12}):assumed-role/([\w+=,.@-]{1,64})/([\w+=,.@-]{2,64})", re.ASCII)
 _POLICY_NAME = re.compile(r"quotad-until-(\d+)-[0-9a-f]+")
@@ -41,11 +44,14 @@ class Aws(Issuer):
     roles: Annotated[tuple[str, ...], OneOrMany]
     url: WebAddress | None = None
 
+    def prepare(self) -> None:
+        try:
+            boto3.Session()
+        except ImportError:
+            raise Refused("an `aws` issuer needs the aws extra: pip install '.[aws]'") from None
+
     @cached_property
     def _iam(self) -> Any:
-        import boto3
-        from botocore.config import Config
-
         config = Config(connect_timeout=self.timeout, read_timeout=self.timeout, retries={"total_max_attempts": 1})
         verify = str(self.ca_file) if self.ca_file else None
         session = boto3.Session()
@@ -58,12 +64,8 @@ class Aws(Issuer):
     def _one_at_a_time(self) -> asyncio.Lock:
         return asyncio.Lock()
 
-    async def _call(self, work: Callable[..., Result], *arguments: str) -> Result:
+    async def _call[Result](self, work: Callable[..., Result], *arguments: str) -> Result:
         def sorting_failures() -> Result:
-            try:
-                from botocore.exceptions import BotoCoreError, ClientError
-            except ImportError:
-                raise Rejected("boto3 is missing; install quotad with its `aws` extra") from None
             try:
                 return work(*arguments)
             except ClientError as error:

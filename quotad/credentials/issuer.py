@@ -26,6 +26,9 @@ class Issuer(Service):
     types: ClassVar[tuple[str, ...]]
     """The kinds of credential that it revokes."""
 
+    def prepare(self) -> None:
+        """Called as the daemon starts, so that a revocation has nothing left to load."""
+
     @abstractmethod
     async def admit(self, kind: str, value: str) -> Kept:
         """Check what a launcher registers, as far as the issuer allows: revoking a mistyped one would look fine."""

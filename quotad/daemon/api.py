@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -28,7 +28,6 @@ from quotad.policy.document import explain_error
 from quotad.runtimes.discovery import AbsolutePath, Target
 from quotad.store import history
 
-Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _MAX_BODY = 2 << 20
@@ -49,18 +48,18 @@ class EventsQuery(BaseModel, extra="forbid"):
     limit: Annotated[int, Field(gt=0, le=100_000)] = 200
 
 
-def query_of(request: web.Request, model: type[Body]) -> Body:
+def query_of[Body: BaseModel](request: web.Request, model: type[Body]) -> Body:
     return _validated(model, lambda: model.model_validate(dict(request.query)))
 
 
-def _validated(model: type[Body], validate: Callable[[], Body]) -> Body:
+def _validated[Body: BaseModel](model: type[Body], validate: Callable[[], Body]) -> Body:
     try:
         return validate()
     except ValidationError as error:
         raise BadInput(explain_error(error, model)) from None
 
 
-async def body_of(request: web.Request, model: type[Body]) -> Body:
+async def body_of[Body: BaseModel](request: web.Request, model: type[Body]) -> Body:
     content = await request.read()
     return _validated(model, lambda: model.model_validate_json(content))
 

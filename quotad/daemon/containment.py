@@ -74,7 +74,7 @@ class _Holding:
         except OSError as error:
             self._failure = str(error)
 
-    async def finish(self, evidence: "asyncio.Future[Any] | None") -> Step:
+    async def finish(self, evidence: asyncio.Future[Any] | None) -> Step:
         sandbox = self._sandbox
         try:
             async with sandbox.turn:
@@ -146,7 +146,7 @@ class _Holding:
             wait = min(wait * 1.3, 0.1)
 
 
-def contain(held: Held, since: float) -> Callable[["asyncio.Future[Any] | None"], Coroutine[Any, Any, list[Step]]]:
+def contain(held: Held, since: float) -> Callable[[asyncio.Future[Any] | None], Coroutine[Any, Any, list[Step]]]:
     """Cut the network, and freeze or thaw, before returning. The result does the rest, and reads it all back."""
     steps = []
     if held.account:
@@ -156,7 +156,7 @@ def contain(held: Held, since: float) -> Callable[["asyncio.Future[Any] | None"]
         steps.append(Step(step=name, result="done" if done else "failed", seconds=time.monotonic() - since))
     holdings = [_Holding(held, sandbox, since) for sandbox in held.sandboxes.values()]
 
-    async def finish(evidence: "asyncio.Future[Any] | None") -> list[Step]:
+    async def finish(evidence: asyncio.Future[Any] | None) -> list[Step]:
         return steps + list(await asyncio.gather(*(holding.finish(evidence) for holding in holdings)))
 
     return finish

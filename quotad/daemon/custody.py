@@ -202,7 +202,7 @@ class Custody:
         if not sandbox.cgroup.exists or (disposable and sandbox.state == "exited"):
             self.release(sandbox)
 
-    def release(self, sandbox: Sandbox) -> "asyncio.Task[None]":
+    def release(self, sandbox: Sandbox) -> asyncio.Task[None]:
         if sandbox.releasing is None:
             sandbox.releasing = self._releases[sandbox.id] = spawn(self._release(sandbox))
             sandbox.releasing.add_done_callback(lambda _: self._releases.pop(sandbox.id))

@@ -81,7 +81,7 @@ def _other_firewalls(settings: Settings) -> None:
 
 def _network_path(settings: Settings) -> None:
     """Load the real programs and rules. This process never returns from the namespaces that it enters."""
-    syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
+    os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS)
     syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
     syscalls.mount("bpf", settings.bpffs, "bpf")
     scratch = pins.Pins(settings.bpffs, settings.instance)

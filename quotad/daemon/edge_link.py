@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,8 +20,6 @@ from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
 from quotad.syscalls import peer_credentials
-
-Told = TypeVar("Told", bound=protocol.Message)
 
 _READ_AT_ONCE = 4
 _PATIENCE = 1.0
@@ -43,7 +41,7 @@ class EdgeLink:
         self._upstreams = protocol.PutUpstreams()
         self._handlers: dict[type[protocol.Message], Callable[[Any], None]] = {protocol.Report: self._take_report}
 
-    def handle(self, kind: type[Told], handler: Callable[[Told], None]) -> None:
+    def handle[Told: protocol.Message](self, kind: type[Told], handler: Callable[[Told], None]) -> None:
         self._handlers[kind] = handler
 
     def set_upstreams(self, message: protocol.PutUpstreams) -> None:

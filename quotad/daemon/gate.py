@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -24,8 +24,6 @@ from quotad.policy.document import explain_error
 from quotad.policy.rules import Ruling
 from quotad.store.keys import grant_key
 from quotad.store.proposals import ProposalBook
-
-Result = TypeVar("Result")
 
 MOST_LISTED = 500
 _RATE_OVER = 100
@@ -47,7 +45,7 @@ class Gate:
         self._escalated: deque[bool] = deque(maxlen=_RATE_OVER)
         metrics.escalation_rate.set_function(lambda: sum(self._escalated) / (len(self._escalated) or 1))
 
-    async def use(self, call: Callable[..., Result], *arguments: object) -> Result:
+    async def use[Result](self, call: Callable[..., Result], *arguments: object) -> Result:
         try:
             return await self._economy.worker(call, *arguments)
         except Unavailable as error:
@@ -175,7 +173,7 @@ class Gate:
             try:
                 if proposal.action != TOOL_CALL:
                     self.actions[proposal.action].check(proposal.parameters)
-            except (BadInput, ValidationError):
+            except BadInput, ValidationError:
                 raise Refused(f"this node's settings for {proposal.action} do not take its parameters") from None
             session = await self.running_session(proposal)
             ruling = await self.use(self._judge, session, proposal.action, proposal.parameters)

@@ -80,7 +80,7 @@ class Gateway:
             *(self._locate(name, each.proxy or self._upstreams[name].base) for name, each in access.items())
         )
         if self._endpoints != before:
-            endpoints = {endpoint for each in self._endpoints.values() for endpoint in each}
+            endpoints = {*each for each in self._endpoints.values()}
             # If the table is damaged, its repair has them.
             with suppress(NftablesError):
                 await self._network.worker(self._network.firewall.set_upstreams, endpoints)

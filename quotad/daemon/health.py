@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from quotad import __version__
 from quotad.daemon.enforcer import Enforcer
 from quotad.daemon.metrics import Metrics
 from quotad.daemon.reloading import PolicyFile
@@ -78,9 +79,10 @@ class Health:
 
     def report(self) -> dict[str, Any]:
         return {
+            "version": __version__,
             "policy_sha256": self._enforcer.policy.sha256,
             "policy_error": self._policy_error(),
-            "faults": self._faults() + self._stuck() + [each for find in self.more_warnings for each in find()],
+            "faults": self._faults() + self._stuck() + [*find() for find in self.more_warnings],
         }
 
     async def _alive(self, _request: web.Request) -> web.Response:

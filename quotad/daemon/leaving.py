@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from quotad.daemon import leftovers, pod_status
 from quotad.daemon.settings import Settings
@@ -15,12 +14,11 @@ from quotad.kubernetes.release import Release
 from quotad.outbound.retrying import Unavailable
 from quotad.store.database import Store
 
-Result = TypeVar("Result")
 # A folder that is mounted into this container can be removed only as the node sees it.
 _NODE_ROOT = Path("/proc/1/root")
 
 
-def _ask(question: Callable[[Api], Awaitable[Result]]) -> Result | None:
+def _ask[Result](question: Callable[[Api], Awaitable[Result]]) -> Result | None:
     async def ask() -> Result:
         async with aclosing(Api()) as api:
             return await question(api)

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from quotad import __version__
 
 
 class Metrics:
@@ -10,6 +20,7 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        Info("quotad_build", "The daemon's version.", registry=registry).info({"version": __version__})
         self.events = Counter("quotad_events", "Audit events.", ["kind"], registry=registry)
         self.trips = Counter("quotad_trips", "Trips of the breaker.", ["rule", "action"], registry=registry)
         self.denials = Counter("quotad_denials", "Refused flows and look-ups.", ["rule"], registry=registry)

@@ -61,7 +61,7 @@ class Pager:
     def keys_of(self, session_id: str) -> set[str]:
         return set(self._by_session.get(session_id, ()))
 
-    def wait_for_details(self, session_id: str, task: "asyncio.Task[Any]") -> None:
+    def wait_for_details(self, session_id: str, task: asyncio.Task[Any]) -> None:
         """Hold the session's messages back, briefly, for a task that will add to them."""
 
         def done(_: object) -> None:

@@ -34,6 +34,8 @@ class Registration(BaseModel, extra="forbid", hide_input_in_errors=True):
 
 class Revoker:
     def __init__(self, settings: Settings, store: Store, audit: Audit) -> None:
+        for issuer in settings.issuers.values():
+            issuer.prepare()
         self.lanes = {name: Lane() for name in settings.issuers}
         self._settings = settings
         self._store = store

@@ -45,7 +45,7 @@ def _names_in(text: str) -> frozenset[str]:
 
 
 class Sandbox:
-    def __init__(self, held: "Held", record: SandboxRecord, cgroup: Cgroup, root: Path) -> None:
+    def __init__(self, held: Held, record: SandboxRecord, cgroup: Cgroup, root: Path) -> None:
         self.id = record.id
         self.held = held
         self.record = record

@@ -47,6 +47,7 @@ from quotad.daemon.watch import Watch
 from quotad.daemon.witness import Witness
 from quotad.edge import protocol
 from quotad.errors import Refused
+from quotad.imports import finish_lazy_imports
 from quotad.kernel.firewall import Firewall
 from quotad.kernel.meter import Meter
 from quotad.kernel.pins import Pins
@@ -56,6 +57,11 @@ from quotad.policy.loading import LoadedPolicy
 from quotad.store import corruption, retention
 from quotad.store.database import Store
 
+# Only nodes that use these pay for their libraries.
+lazy from quotad.daemon.cluster import Cluster
+lazy from quotad.daemon.leaving import leave_if_uninstalled
+lazy from quotad.daemon.page import Page
+
 _SAVE_SECONDS = 4
 _GUEST_CHECK_SECONDS = 0.5
 _PROPOSAL_CHECK_SECONDS = 2
@@ -64,6 +70,7 @@ _PROPOSAL_CHECK_SECONDS = 2
 def prepare_process(settings: Settings) -> None:
     if os.geteuid() != 0:
         raise Refused("the daemon needs root, to write cgroups and load eBPF; run it with sudo")
+    finish_lazy_imports()
     logs.start(settings.log_level)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -150,13 +157,8 @@ class Daemon:
         api.app.add_routes(ApprovalsApi(gate, executor, api).routes())
         spawn(every(_PROPOSAL_CHECK_SECONDS, executor.sweep))
         if settings.page:
-            from quotad.daemon.page import Page
-
             await Page(settings.page, self.enforcer, self.custody, self.economy, gate, executor).listen()
         if settings.kubernetes:
-            # Other nodes need not pay for its client.
-            from quotad.daemon.cluster import Cluster
-
             cluster = Cluster(settings, self.enforcer, self.custody)
             api.app.add_routes(cluster.routes())
             health.more_faults.append(cluster.faults)
@@ -239,6 +241,4 @@ def serve(settings: Settings, policy_path: Path) -> None:
     leftovers.lock_state(settings.state_dir)
     uvloop.run(_serve(settings, policy_path))
     if settings.kubernetes:
-        from quotad.daemon.leaving import leave_if_uninstalled
-
         leave_if_uninstalled(settings)

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import re
-import socket
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
+from socket import gethostname
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, ValidationError
@@ -91,7 +91,7 @@ class Settings(BaseSettings):
     resolvers: Addresses = []
     edge_uid: Annotated[int, Field(gt=0, lt=2**32 - 1)] = 60901
     start_edge: bool = True
-    node_name: Annotated[Identifier, Field(default_factory=socket.gethostname)]
+    node_name: Annotated[Identifier, Field(default_factory=gethostname)]
     retention: Duration = Field("90d", validate_default=True)
     receivers: dict[Identifier, AnyReceiver] = {}
     issuers: dict[Identifier, AnyIssuer] = {}

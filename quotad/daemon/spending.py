@@ -81,7 +81,7 @@ class Spending:
         self._warned: WeakKeyDictionary[Purse, Decimal] = WeakKeyDictionary()
 
     def purses_in_use(self) -> set[Purse]:
-        return {purse for habits in self._habits.values() if habits.tab for purse in habits.tab.purses}
+        return {*habits.tab.purses for habits in self._habits.values() if habits.tab}
 
     def _limits_of(self, held: Held, now: float) -> dict[Key, Decimal | None]:
         session, profile = held.session, held.session.effective

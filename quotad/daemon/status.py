@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from quotad import __version__
 from quotad.core import budgets
 from quotad.core.breaker import Position
 from quotad.core.session import Session
@@ -72,6 +73,7 @@ def summary(session: Session) -> dict[str, Any]:
         "mode": session.profile.mode,
         "labels": session.labels,
         "policy_sha256": session.policy_sha256,
+        "version": __version__,
         "opened_at": session.opened_at,
         "used": {name: _rounded(session.used.get(name)) for name in budgets.NAMES},
         "budgets": session.limits,

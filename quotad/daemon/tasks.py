@@ -4,18 +4,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from quotad.daemon import logs
-
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
 
 # The loop holds tasks only weakly.
 _running: set[asyncio.Task[Any]] = set()
 
 
-def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+def spawn[Result](work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
     """Start work that nobody may wait for. A failure is logged."""
     task = asyncio.create_task(work)
     _running.add(task)
@@ -40,7 +37,7 @@ async def _call(work: Callable[[], Awaitable[object]]) -> None:
     await work()
 
 
-class Shared(Generic[Result]):
+class Shared[Result]:
     """Work of which one run serves everyone who asked before it began."""
 
     def __init__(self, work: Callable[[], Awaitable[Result]]) -> None:
@@ -68,7 +65,7 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._executor = ThreadPoolExecutor(1, name)
 
-    def __call__(
+    def __call__[**Arguments, Result](
         self, call: Callable[Arguments, Result], *arguments: Arguments.args, **keywords: Arguments.kwargs
     ) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._executor.submit(call, *arguments, **keywords))

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import batched
 from typing import Any
 
 from quotad.core.purses import SHARE_LASTS, ZERO, Key, Purse
@@ -125,8 +126,7 @@ class Treasury:
             for purse in self._purses.values()
             if purse.has_news or (purse.has_share and (watches or purse.is_idle(now)))
         ]
-        for start in range(0, len(due), _AT_ONCE):
-            purses = due[start : start + _AT_ONCE]
+        for purses in batched(due, _AT_ONCE, strict=False):
             requests = [purse.request(now, time.clock_gettime(time.CLOCK_BOOTTIME)) for purse in purses]
             try:
                 grants = await self.worker(self.ledger.exchange, requests)

@@ -78,11 +78,11 @@ class Tripping:
             self._take_evidence(held, trip, list(held.sandboxes.values()))
         self._read_back(held, spawn(finish(None)))
 
-    def _read_back(self, held: Held, finishing: "asyncio.Task[list[Step]]") -> None:
+    def _read_back(self, held: Held, finishing: asyncio.Task[list[Step]]) -> None:
         held.containing = spawn(self._record_steps(held, held.session.trip, finishing))
         self.pager.wait_for_details(held.session.id, held.containing)
 
-    async def _record_steps(self, held: Held, trip: Trip | None, finishing: "asyncio.Task[list[Step]]") -> list[Step]:
+    async def _record_steps(self, held: Held, trip: Trip | None, finishing: asyncio.Task[list[Step]]) -> list[Step]:
         session, steps = held.session, await finishing
         of_trip = trip.rule if trip and not trip.steps else None
         if trip:
@@ -99,7 +99,7 @@ class Tripping:
         self._audit.record("signal", held.session, **firing.model_dump(exclude={"since", "evidence"}))
         self._take_evidence(held, firing, [held.sandboxes[firing.sandbox]])
 
-    def _take_evidence(self, held: Held, of: Trip | Firing, sandboxes: list[Sandbox]) -> "asyncio.Future[Any]":
+    def _take_evidence(self, held: Held, of: Trip | Firing, sandboxes: list[Sandbox]) -> asyncio.Future[Any]:
         """Returns the part that needs the processes to be alive."""
         processes = self._witness.look_at_processes(sandboxes)
 

@@ -23,7 +23,7 @@ _MOST_EXAMINED = 500
 
 
 def _top_processes(cgroups: list[Path]) -> Evidence:
-    pids = [pid for cgroup in cgroups for pid in pids_under(cgroup)]
+    pids = [*pids_under(cgroup) for cgroup in cgroups]
     busiest, top = [], []
     for pid in islice(pids, _MOST_EXAMINED):
         with suppress(psutil.Error):
@@ -49,13 +49,13 @@ class Witness:
         tags, self._tags_wanted = self._tags_wanted, set()
         return await self._network.janitor(self._network.meter.activities.traffic, tags)
 
-    def look_at_processes(self, sandboxes: list[Sandbox]) -> "asyncio.Future[Evidence]":
+    def look_at_processes(self, sandboxes: list[Sandbox]) -> asyncio.Future[Evidence]:
         return self._reader(
             _top_processes, [each.record.cgroup for each in sandboxes if each.record.runtime == "process"]
         )
 
     async def complete(
-        self, processes: "asyncio.Future[Evidence]", session_id: str, sandboxes: list[Sandbox]
+        self, processes: asyncio.Future[Evidence], session_id: str, sandboxes: list[Sandbox]
     ) -> Evidence:
         owners = {link.tag: sandbox for sandbox in sandboxes for link in sandbox.record.links}
         self._tags_wanted.update(owners)

@@ -61,7 +61,7 @@ def drain(listener: socket.socket) -> int:
 
 class _Host:
     def __init__(self, site: Range) -> None:
-        self.pid = _fork(lambda: syscalls.unshare(syscalls.CLONE_NEWNET), signal.pause)
+        self.pid = _fork(lambda: os.unshare(os.CLONE_NEWNET), signal.pause)
         self.link = site.pool.connect(self.pid)
         self.namespace = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)
 
@@ -118,7 +118,7 @@ class Canary(_Host):
         go, say_go = os.pipe()
 
         def prepare() -> None:
-            syscalls.setns(self.namespace, syscalls.CLONE_NEWNET)
+            os.setns(self.namespace, os.CLONE_NEWNET)
             os.chdir(self.workspace)
             syscalls.drop_privileges(_NOBODY, _NOBODY)
             signal.alarm(_LIFETIME)

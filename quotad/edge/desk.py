@@ -1,7 +1,7 @@
 """What a sandbox may ask of quotad itself: to propose an action, what became of one, and whether a tool may run."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
@@ -14,12 +14,10 @@ from quotad.gateway.calls import parse_json
 from quotad.gateway.refusals import Refusal
 from quotad.policy.document import explain_error
 
-Form = TypeVar("Form", bound=BaseModel)
-
 _MAX_TOOL_CALL = 1 << 20
 
 
-def _filled(form: type[Form], given: Any) -> Form:
+def _filled[Form: BaseModel](form: type[Form], given: Any) -> Form:
     try:
         return form.model_validate(given)
     except ValidationError as error:

@@ -34,7 +34,7 @@ def _too_large(most: int) -> Refusal:
 class Visit:
     request: web.BaseRequest
     tenant: Tenant
-    front: "Front"
+    front: Front
     kind: str | None = None
     """Whose shape a refusal takes."""
     held: int = 0
@@ -68,7 +68,7 @@ class Visit:
                     raise Refusal(
                         "too_many_calls", f"this sandbox has {MAX_HELD >> 20} MiB in flight, or the node is full"
                     )
-        except (TimeoutError, HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        except TimeoutError, HttpProcessingError, web.RequestPayloadError, ConnectionError:
             raise Refusal("bad_request", "the request's body did not arrive whole") from None
         return b"".join(chunks)
 

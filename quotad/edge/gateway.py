@@ -133,10 +133,10 @@ class Gateway:
                 ssl=access.tls,
                 proxy=access.given.proxy,
             )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError):
+        except aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError:
             bill.outcome = "unsent"
             raise Refusal("upstream_failed", "the upstream cannot be reached") from None
-        except (aiohttp.ClientError, OSError):
+        except aiohttp.ClientError, OSError:
             bill.outcome = "failed"
             raise Refusal("upstream_failed", "the upstream did not answer") from None
         async with reply:
@@ -183,7 +183,7 @@ class Gateway:
                     await response.write(data)
                 if is_last:
                     return response
-        except (aiohttp.ClientError, OSError):
+        except aiohttp.ClientError, OSError:
             bill.outcome = "failed"
             if response is None:
                 raise Refusal("upstream_failed", "the upstream's reply broke off") from None

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures.thread  # noqa: F401
 import encodings.idna  # noqa: F401 (sockets load it on first use)
 import gc
-import importlib
 import logging
 import os
 import resource
@@ -15,19 +14,19 @@ from typing import assert_never
 import dns.asyncbackend
 import dns.rdata
 import uvloop
-from aiohttp import web
 
 from quotad import syscalls
 from quotad.edge import protocol
 from quotad.edge.desk import Desk
 from quotad.edge.enforcer_link import EnforcerLink
-from quotad.edge.front import Front, Handler, Visit
+from quotad.edge.front import Front
 from quotad.edge.gateway import Gateway
 from quotad.edge.listeners import Listeners
+from quotad.edge.mcp_server import McpServer
 from quotad.edge.tenants import Tenants
 from quotad.edge.upstream import Upstream
 from quotad.errors import Refused
-from quotad.gateway.refusals import Refusal
+from quotad.imports import finish_lazy_imports
 
 _RECONNECT_SECONDS = 0.05
 
@@ -36,21 +35,9 @@ class Edge:
     def __init__(self) -> None:
         self._tenants, self._upstream, self._enforcer = Tenants(), Upstream(), EnforcerLink()
         self._gateway = Gateway(self._enforcer)
-        self._desk, self._mcp = Desk(self._enforcer), asyncio.Lock()
-        self._mcp_server: Handler | None = None
-        front = Front(self._tenants, {"v1": self._desk.serve, "mcp": self._serve_mcp}, self._gateway.serve)
+        desk = Desk(self._enforcer)
+        front = Front(self._tenants, {"v1": desk.serve, "mcp": McpServer(desk).serve}, self._gateway.serve)
         self._listeners = Listeners(self._tenants, self._upstream, front)
-
-    async def _serve_mcp(self, visit: Visit) -> web.StreamResponse:
-        """The SDK takes 40 MB, so it is loaded when it is first wanted."""
-        async with self._mcp:
-            if self._mcp_server is None:
-                try:
-                    module = await asyncio.to_thread(importlib.import_module, "quotad.edge.mcp_server")
-                except ImportError:
-                    raise Refusal("unavailable", "MCP needs quotad installed where every user can read it") from None
-                self._mcp_server = module.McpServer(self._desk).serve
-        return await self._mcp_server(visit)
 
     async def _take(self, message: protocol.ToEdge, writer: asyncio.StreamWriter) -> None:
         match message:
@@ -94,6 +81,7 @@ async def _serve(path: str) -> None:
 def serve(admin_socket: str, uid: int, parent: int | None = None) -> None:
     """With a parent, end when it does."""
     # The package may sit where the edge's user cannot read, so what it needs is imported now.
+    finish_lazy_imports()
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.set_default_backend("asyncio")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

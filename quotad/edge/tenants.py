@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
 from quotad.edge import protocol
 from quotad.edge.protocol import EdgeRule
@@ -14,8 +14,6 @@ from quotad.policy import verdicts
 from quotad.policy.addresses import Address, metadata_addresses
 from quotad.policy.network import NetworkPolicy
 from quotad.policy.rules import Tools
-
-Parsed = TypeVar("Parsed")
 
 MAX_CONNECTIONS = 256
 QUERIES_PER_SECOND = 200
@@ -53,7 +51,7 @@ class Tenant:
     _queries_paid_until: float = 0
     _parsing_paid_until: float = 0
 
-    async def parse(self, parser: Callable[[bytes], Parsed], data: bytes) -> Parsed:
+    async def parse[Parsed](self, parser: Callable[[bytes], Parsed], data: bytes) -> Parsed:
         while (wait := self._parsing_paid_until - _PARSING_BURST - time.monotonic()) > 0:
             await asyncio.sleep(wait)
         started = time.monotonic()

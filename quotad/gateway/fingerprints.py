@@ -68,6 +68,6 @@ def of_call(api: str, document: dict[str, Any], polling_tools: frozenset[str]) -
 def of_request(method: str, path: str, query: list[tuple[str, str]], body: bytes) -> Fingerprint:
     try:
         content = digest(orjson.loads(body)) if len(body) < 1 << 20 else digest(body)
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+    except orjson.JSONDecodeError, orjson.JSONEncodeError:
         content = digest(body)
     return Fingerprint(digest([method, path, sorted(query), content]))

@@ -60,7 +60,7 @@ def update(table: int, key: c_uint32 | c_uint64, value: Structure | c_uint32) ->
     checked(result, "map update")
 
 
-def dump(table: int, keys: "ctypes.Array[Any]", values: "ctypes.Array[Any]") -> int:
+def dump(table: int, keys: ctypes.Array[Any], values: ctypes.Array[Any]) -> int:
     """Read a whole hash table into arrays of its capacity. Returns how many entries it has."""
     count, position = c_uint32(len(keys)), c_uint64()
     result = _library().bpf_map_lookup_batch(table, None, byref(position), keys, values, byref(count), None)
@@ -84,7 +84,7 @@ def keys(table: int, kind: type[c_uint32] | type[c_uint64]) -> Iterator[int]:
         previous = byref(kind(key.value))
 
 
-def _hook(ifindex: int, direction: int) -> "ctypes._CArgObject":
+def _hook(ifindex: int, direction: int) -> ctypes._CArgObject:
     return byref(_Hook(ctypes.sizeof(_Hook), ifindex, direction))
 
 
@@ -130,7 +130,7 @@ class RingBuffer:
         self._ring = c_void_p(_library().ring_buffer__new(descriptor, self._callback, None, None))
         checked(0 if self._ring else -1, "open the ring buffer")
 
-    def _note(self, _context: object, bell: "ctypes._Pointer[Bell]", _size: int) -> int:
+    def _note(self, _context: object, bell: ctypes._Pointer[Bell], _size: int) -> int:
         self._rung.setdefault(bell.contents.account, bell.contents.at / 1e9)
         return 0
 

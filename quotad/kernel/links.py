@@ -50,7 +50,7 @@ class Link:
 
 
 def addresses_of(links: Iterable[Link]) -> list[Address]:
-    return [address for link in links for address in link.addresses]
+    return [*link.addresses for link in links]
 
 
 def network_of(pid: int) -> str:

@@ -1,6 +1,7 @@
 """Compile the eBPF programs with bcc, pin them, and exit, so that LLVM does not stay resident.
 
-The system's Python runs this file, as only it can import bcc. It must import nothing else of quotad's.
+The system's Python runs this file, as only it can import bcc. So it runs on Python 3.9 or later, and imports
+nothing of quotad's.
 Usage: loader.py SOURCE PIN_DIR PROGRAM,... [CFLAG...]
 """
 

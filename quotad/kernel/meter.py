@@ -45,7 +45,7 @@ def remove_filters(ifindex: int, instance: str) -> None:
         libbpf.detach_filter(ifindex, direction, filter_handle(instance))
 
 
-def _fill(field: "ctypes.Array[ctypes.c_uint8]", content: bytes) -> None:
+def _fill(field: ctypes.Array[ctypes.c_uint8], content: bytes) -> None:
     field[: len(content)] = list(content)
 
 

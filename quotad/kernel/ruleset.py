@@ -139,7 +139,7 @@ def _inbound(rules: Rules) -> list[str]:
 def _redirects(rules: Rules) -> list[str]:
     """DNS goes to the edge, as does TCP that only a name rule could allow."""
     network = rules.network
-    ports = [each for rule in network.allow if rule.is_name for each in rule.service[1]]
+    ports = [*rule.service[1] for rule in network.allow if rule.is_name]
     # Only a flow's first packet comes here. Conntrack would take up one that had no SYN, and so was never counted.
     redirects = [] if rules.observes else ["tcp flags & (syn | ack) != syn goto refuse_out"]
     redirects.append("meta l4proto { 6, 17 } th dport 53 goto edge_dns")

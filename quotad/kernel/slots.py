@@ -5,15 +5,12 @@ import hashlib
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from quotad.errors import Refused
 from quotad.kernel import layout, libbpf
 
-Entry = TypeVar("Entry", layout.Account, layout.Activity)
 
-
-class Slots(Generic[Entry]):
+class Slots[Entry: (layout.Account, layout.Activity)]:
     """Each entry starts with its `owner`: a hash of its name, or zero while it is free."""
 
     def __init__(self, pin: Path, kind: type[Entry]) -> None:

@@ -23,7 +23,7 @@ def _chain_of(path: Path) -> dict[str, Any]:
         chain = config if "plugins" in config else {key: config[key] for key in ("cniVersion", "name")}
         chain.setdefault("plugins", [config])
         kinds, version = [each["type"] for each in chain["plugins"]], chain["cniVersion"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise Refused(f"{path} is not a CNI configuration; mend or remove it") from None
     if any("multus" in kind for kind in kinds):
         raise Refused(f"{path} uses Multus, which would call quotad's chain in a loop; use a node without it")

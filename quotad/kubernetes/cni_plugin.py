@@ -1,11 +1,15 @@
 """The chained CNI plugin. A selected pod's network is set up only once the daemon holds the pod.
 
-It runs on the node, from the copy that `cni_runtime` makes, and so imports nothing that is not the standard library's.
+It runs on the node, from the copy that `cni_runtime` makes of what importing this file loads. So it imports nothing
+later, and no library but the standard one.
 """
 
 import json
 import os
 import sys
+
+from quotad.client import Client
+from quotad.errors import NoDaemon, QuotadError
 
 _VERSIONS = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]
 _TRY_AGAIN_LATER = 11
@@ -14,10 +18,7 @@ _SECONDS = 100
 
 
 def _hold(socket_path: str, arguments: dict[str, str]) -> str | None:
-    """Why the pod must not start, if it must not. Other pods pay for none of these imports."""
-    from quotad.client import Client
-    from quotad.errors import NoDaemon, QuotadError
-
+    """Why the pod must not start, if it must not."""
     # The daemon has other mounts, but sees this process.
     network = f"/proc/{os.getpid()}/fd/{os.open(os.environ['CNI_NETNS'], os.O_RDONLY)}"
     pod = {key: arguments.get(f"K8S_POD_{key.upper()}") for key in ("namespace", "name", "uid")}

@@ -15,10 +15,15 @@ from quotad.errors import Refused
 NAME = "quotad"
 _FLAGS = ("-I", "-S", "-B", "-X", "utf8")
 _PACKAGES = Path(__file__).parents[2]
-# Without ssl, which http.client can do without, OpenSSL need not go along.
-_START = "import sys; sys.modules['ssl'] = None; from quotad.kubernetes.cni_plugin import json, main"
+_START = (
+    # Without ssl, which http.client can do without, OpenSSL need not go along.
+    "import sys; sys.modules['ssl'] = None; "
+    # The standard library has lazy imports, which the copy would otherwise lack.
+    "sys.set_lazy_imports_filter(lambda *_: False); "
+    "from quotad.kubernetes.cni_plugin import json, main"
+)
 _LIST_MODULES = (
-    f"import sys; sys.path.append(sys.argv[1]); {_START}; import quotad.client; print(json.dumps("
+    f"import sys; sys.path.append(sys.argv[1]); {_START}; print(json.dumps("
     "[getattr(each, key, None) for each in list(sys.modules.values()) for key in ('__file__', '__cached__')]))"
 )
 

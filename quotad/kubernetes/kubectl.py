@@ -7,7 +7,9 @@ COMMAND is status, explain, events, pause, resume, terminate, close or override.
 NAMESPACE is quotad's own, by default `quotad`. With --node, SESSION may be left out, and drill, spend,
 proposals, approve, deny and settle work too.
 """
-# This file stands alone, so that it can be copied to a laptop.
+# This file stands alone, so that it can be copied to a laptop. It runs on Python 3.9 or later.
+
+from __future__ import annotations
 
 import argparse
 import json
@@ -37,7 +39,7 @@ class Cluster:
         done = subprocess.run([*self._kubectl, *arguments, "-ojson"], capture_output=True, text=True)
         return json.loads(done.stdout) if done.returncode == 0 else _fail(done.stderr.strip(), _NO_DAEMON)
 
-    def run(self, node: str, *arguments: str, quietly: bool = False) -> "subprocess.CompletedProcess[str]":
+    def run(self, node: str, *arguments: str, quietly: bool = False) -> subprocess.CompletedProcess[str]:
         """The chart's admission policy checks that the user who is named is the one who calls."""
         inside = ["exec", f"-n{self._namespace}", self.daemons[node], "-cenforcer", "--"]
         command = ["env", f"QUOTAD_ON_BEHALF_OF={self._user}", "quotad", *arguments]
@@ -52,7 +54,7 @@ class Cluster:
             return sorted(nodes)
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             answers = list(pool.map(lambda node: self.run(node, "status", session, quietly=True), self.daemons))
-        nodes = {node for node, answer in zip(self.daemons, answers, strict=True) if answer.returncode == 0}
+        nodes = {node for node, answer in zip(self.daemons, answers) if answer.returncode == 0}
         for answer in answers if not nodes else ():
             if "there is no session" not in answer.stderr:
                 _fail(answer.stderr.strip(), _NO_DAEMON)

@@ -139,7 +139,7 @@ class Pod(_Part):
 
     def probe_ports(self) -> tuple[int, ...]:
         containers = (*self.spec.containers, *self.spec.init_containers)
-        return tuple(sorted({port for each in containers for port in each.ports_that_kubelet_calls()}))
+        return tuple(sorted({*each.ports_that_kubelet_calls() for each in containers}))
 
     def killing_probe(self) -> str | None:
         """One that has kubelet kill a container which does not answer."""

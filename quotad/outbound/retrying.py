@@ -3,11 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import tenacity
-
-Result = TypeVar("Result")
 
 # The cause may be quotad's own token, whose file an operator can replace.
 RETRY_REJECTED_AFTER = 60
@@ -47,7 +44,7 @@ class Lane:
         self._gap = gap
         self._closed_until = 0.0
 
-    async def once(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def once[Result](self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         async with self._turn:
             while (wait := self._closed_until - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
@@ -63,7 +60,7 @@ class Lane:
         self.failure = None
         return result
 
-    async def until_taken(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def until_taken[Result](self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         """Raises only Rejected."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Unavailable),

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -28,7 +28,6 @@ _QUOTE_HINT = 'put quotes round a value that starts with * or [, as in "*.exampl
 _FIXES = {"'\\t'": "replace tabs with spaces", "'`'": "remove the ``` lines that were pasted with it"}
 _NO_BREAK_SPACE = "\u00a0".encode()
 
-Model = TypeVar("Model", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
 
 
@@ -41,7 +40,7 @@ class _Fault(Exception):
 @dataclass(frozen=True)
 class _Node:
     line: int
-    value: "str | list[_Node] | dict[str, _Node] | None"
+    value: str | list[_Node] | dict[str, _Node] | None
     size: int = 1
 
 
@@ -140,7 +139,7 @@ def _keys_at(annotation: Any, path: KeyPath) -> list[str]:
     if get_origin(annotation) is dict:
         return _keys_at(get_args(annotation)[1], path[1:])
     if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
-        return [key for inner in get_args(annotation) for key in _keys_at(inner, path)]
+        return [*_keys_at(inner, path) for inner in get_args(annotation)]
     models = annotation.__subclasses__() if inspect.isabstract(annotation) else [annotation]
     fields = {field.alias or name: field.annotation for each in models for name, field in each.model_fields.items()}
     keys = [part for part in path if isinstance(part, str)]
@@ -195,7 +194,7 @@ class Document:
             for path, cause in _findings(error, model)
         )
 
-    def validate(self, model: type[Model]) -> Model:
+    def validate[Model: BaseModel](self, model: type[Model]) -> Model:
         try:
             return model.model_validate(self.data)
         except ValidationError as error:

@@ -2,6 +2,8 @@
 
 import re
 
+import idna
+
 _LABELS = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 # Resolvers read these as IPv4 addresses: 2130706433, 0x7f.1, 010.0.0.1.
 _NUMERIC_ENDING = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)$")
@@ -18,8 +20,6 @@ def wire_name(text: str) -> str | None:
 def typed_name(text: str) -> str | None:
     """A name as a person typed it, which may be in any script."""
     if not text.isascii():
-        import idna  # Its tables take longer to load than most policies do to check.
-
         try:
             text = idna.encode(text, uts46=True).decode()
         except idna.IDNAError:

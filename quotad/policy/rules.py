@@ -123,7 +123,7 @@ class ToolRule(_Rule):
     def _has_words(self, words: Sequence[str]) -> bool:
         for wanted in map(_WORD.findall, self.command):
             if self.verdict == "allow":
-                found = len(words) >= len(wanted) and all(map(fnmatchcase, words, wanted))
+                found = len(words) >= len(wanted) and all(map(fnmatchcase, words, wanted, strict=False))
             else:
                 rest = iter(words)
                 found = all(

@@ -50,7 +50,7 @@ def judge_address(policy: NetworkPolicy, node: Node, address: Address, protocol:
 
 
 def rules_for_name(policy: NetworkPolicy, name: str) -> list[Destination]:
-    named = [rule for pattern in names.patterns_matching(name) for rule in policy.name_rules.get(pattern, ())]
+    named = [*policy.name_rules.get(pattern, ()) for pattern in names.patterns_matching(name)]
     return named + policy.public_rules
 
 

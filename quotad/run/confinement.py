@@ -52,7 +52,7 @@ class _Comparison(ctypes.Structure):
 def find_user(text: str) -> pwd.struct_passwd:
     try:
         user = pwd.getpwuid(int(text)) if text.isdecimal() else pwd.getpwnam(text)
-    except (KeyError, OverflowError):
+    except KeyError, OverflowError:
         raise BadInput(f"there is no user {text!r}; give --user an existing one") from None
     if 0 in (user.pw_uid, user.pw_gid):
         raise BadInput("root could leave the sandbox's cgroup; give --user an unprivileged user")

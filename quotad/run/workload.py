@@ -34,14 +34,14 @@ class Workload:
         lifeline, self._lifeline = os.pipe()
         self._gate, gate = socket.socketpair()
         with syscalls.opened("/proc/self/ns/pid") as own_namespace:
-            syscalls.unshare(syscalls.CLONE_NEWPID)
+            os.unshare(os.CLONE_NEWPID)
             if not (keeper := os.fork()):
                 _keep_namespace(lifeline)
             if not (pid := os.fork()):
                 os.close(self._lifeline)
                 self._gate.close()
                 self._wait_then_become(gate, command, identity)
-            syscalls.setns(own_namespace, syscalls.CLONE_NEWPID)
+            os.setns(own_namespace, os.CLONE_NEWPID)
         os.close(lifeline)
         gate.close()
         self.pid, self._keeper = pid, keeper
@@ -51,7 +51,7 @@ class Workload:
     @staticmethod
     def _wait_then_become(gate: socket.socket, command: Sequence[str], identity: confinement.Identity) -> NoReturn:
         try:
-            syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWIPC)
+            os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS | os.CLONE_NEWIPC)
             gate.send(b"\n")
             if given := gate.recv(1 << 16):
                 confinement.become(command, identity, *json.loads(given))

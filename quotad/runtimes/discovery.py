@@ -73,7 +73,7 @@ def discover(target: Target, root: Path) -> Found:
         for link in found_links:
             _check_holds_tap(link, pids, cgroup)
         workspace, gpu_count = _find_resources(target, pids[0] if pids else None, runtime)
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         raise Refused(f"process {target.pid or 'in the cgroup'} has exited, or never existed") from None
     for path in (cgroup, *(workspace.folders if workspace else ())):
         if not str(path).isprintable():

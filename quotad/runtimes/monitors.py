@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
 
 import aiohttp
 
@@ -16,8 +15,6 @@ from quotad.runtimes.qemu import Qemu
 from quotad.runtimes.vmm import Vmm, VmmFailure
 from quotad.store.sandbox_record import Monitor
 from quotad.syscalls import peer_credentials
-
-Result = TypeVar("Result")
 
 KINDS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker, "cloud-hypervisor": CloudHypervisor}
 _ATTACH_SECONDS = 5
@@ -37,7 +34,7 @@ def is_replaced(monitor: Monitor) -> bool:
         return True
 
 
-async def ask(monitor: Monitor, question: Callable[[Vmm], Awaitable[Result]], seconds: float) -> Result:
+async def ask[Result](monitor: Monitor, question: Callable[[Vmm], Awaitable[Result]], seconds: float) -> Result:
     """Raises only VmmFailure."""
     try:
         if is_replaced(monitor):

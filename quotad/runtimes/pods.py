@@ -44,7 +44,7 @@ def find_links(network: str | None, cgroup: Path, addresses: Sequence[Address]) 
                 raise Refused("it shares the node's network, where no rule can tell its traffic from the node's")
             network = links.network_of(min(pids))
         return links.links_of(network, addresses), links.namespace_id_of(network)
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         raise Refused("its network went away meanwhile") from None
 
 

@@ -174,7 +174,7 @@ class Store:
         if not self.commit(insist=True):
             raise Refused(f"{self.failure}; free some space there and try again")
 
-    def connect_again(self) -> "closing[sqlite3.Connection]":
+    def connect_again(self) -> closing[sqlite3.Connection]:
         """A connection for another thread."""
         return closing(sqlite3.connect(self.path))
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy import psycopg  # An extra, which `Postgres()` loads.
+
 from quotad.errors import Refused
 from quotad.outbound.retrying import Unavailable
 
@@ -137,17 +139,16 @@ class Postgres(SharedDatabase):
     _placeholder = "%s"
 
     def __init__(self, url: Callable[[], str]) -> None:
+        super().__init__(Path())
         try:
-            import psycopg
+            self._url, self._errors = url, (psycopg.Error, Unavailable)
         except ImportError:
             raise Refused("database_url needs the postgres extra: pip install '.[postgres]'") from None
-        super().__init__(Path())
-        self._psycopg, self._url, self._errors = psycopg, url, (psycopg.Error, Unavailable)
 
     def _connect(self) -> Any:
         # Nothing is prepared or set for the connection, so that it works through PgBouncer.
         patience = {"connect_timeout": _SECONDS, "tcp_user_timeout": _SECONDS * 1000, "keepalives_idle": _SECONDS}
-        return self._psycopg.connect(self._url(), prepare_threshold=None, keepalives_interval=1, **patience)  # type: ignore[arg-type]
+        return psycopg.connect(self._url(), prepare_threshold=None, keepalives_interval=1, **patience)  # type: ignore[arg-type]
 
     def _begin(self, cursor: Any, locks: Iterable[str]) -> float:
         """A node that dies in a transaction loses its locks after a few seconds. They are taken in one order."""

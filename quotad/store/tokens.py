@@ -35,7 +35,7 @@ class Tokens:
         try:
             sealed = (self._folder / name).read_bytes()
             return ciphers.decrypt(self._key(), sealed[:_NONCE], sealed[_NONCE:], name.encode()).decode()
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
 
     def erase(self, name: str) -> None:

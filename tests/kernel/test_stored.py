@@ -27,7 +27,9 @@ def restore(stored, state_dir):
 def has_all_of(now, then):
     if isinstance(then, dict):
         return all(key in now and has_all_of(now[key], value) for key, value in then.items())
-    return len(now) == len(then) and all(map(has_all_of, now, then)) if isinstance(then, list) else now == then
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(has_all_of, now, then, strict=True))
+    return now == then
 
 
 def rows(path, table):

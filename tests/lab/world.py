@@ -65,7 +65,7 @@ class Host:
         self.namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         if own_namespace:
             with syscalls.inside_network(self.namespace):
-                syscalls.unshare(syscalls.CLONE_NEWNET)
+                os.unshare(os.CLONE_NEWNET)
                 sysctl("net.ipv6.conf.default.accept_dad", 0)
                 self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
             os.close(self.namespace)
@@ -104,7 +104,7 @@ class Host:
 def _seal():
     if not inside_vm():
         assert os.geteuid() == 0, "the kernel tests need root"
-        syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
+        os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS)
         syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
         syscalls.mount("tmpfs", "/run", "tmpfs", options="mode=755")
         syscalls.mount("bpf", "/sys/fs/bpf", "bpf")

@@ -1,0 +1,49 @@
+"""Programs from conda-forge, for what Debian and Ubuntu lack. `scripts/install-conda` runs this.
+
+The system's Python runs it, 3.11 or later, as it may be the one that brings Python 3.15.
+Usage: conda_env.py install NAME FOLDER, or conda_env.py lock
+"""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import rattler
+
+CHECKOUT = Path(__file__).parents[1]
+LOCK = CHECKOUT / "locks/conda.json"
+ENVIRONMENTS = {
+    "python": [f"python={(CHECKOUT / '.python-version').read_text().strip()}"],
+    "rust": ["rust"],
+    "counterparts": ["vault", "etcd", "coredns", "kubernetes-server", "kubernetes-helm", "nodejs=26"],
+    # For the files that run on a Python that is not quotad's.
+    "oldest-python": ["python=3.9"],
+}
+
+
+async def solve(specs: list[str]) -> list[rattler.RepoDataRecord]:
+    return await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+
+
+async def lock() -> None:
+    """Record the latest release of every package, for this machine's platform."""
+    locks = json.loads(LOCK.read_text()) if LOCK.exists() else {}
+    locks[str(rattler.Subdir.current())] = {
+        name: sorted(
+            f"{each.name.normalized}=={each.version}[sha256={each.sha256.hex()}]" for each in await solve(specs)
+        )
+        for name, specs in ENVIRONMENTS.items()
+    }
+    LOCK.write_text(json.dumps(locks, indent=1) + "\n")
+
+
+async def install(name: str, folder: str) -> None:
+    """A platform that has no lock gets the latest releases."""
+    specs = json.loads(LOCK.read_text()).get(str(rattler.Subdir.current()), ENVIRONMENTS)[name]
+    print(f"Installing {name} from conda-forge into {folder}", flush=True)
+    await rattler.install(await solve(specs), Path(folder).absolute(), show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run({"lock": lock, "install": install}[sys.argv[1]](*sys.argv[2:]))
