@@ -1,7 +1,7 @@
 # A cgroup v2 machine with quotad and its tests ready: vagrant up && vagrant ssh -c 'cd /vagrant && make test'
 Vagrant.configure("2") do |config|
-  config.vm.box = "debian/bookworm64"
-  config.vm.synced_folder ".", "/vagrant", type: "rsync", rsync__exclude: [".venv/", ".cache/"]
+  config.vm.box = "debian/trixie64"
+  config.vm.synced_folder ".", "/vagrant", type: "rsync", rsync__exclude: [".venv/", ".venv-python/", ".cache/"]
 
   %w[libvirt virtualbox].each do |name|
     config.vm.provider name do |provider|
@@ -14,8 +14,8 @@ Vagrant.configure("2") do |config|
     set -e
     sudo apt-get update -qq && sudo apt-get install -y -qq make
     cd /vagrant
-    scripts/install-packages vm test
-    make install .venv/ready
+    # Debian has no Python 3.15, so this brings one from conda-forge.
+    make install set-up
     sudo quotad doctor
   SHELL
 end

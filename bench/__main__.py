@@ -21,7 +21,7 @@ def main(names):
     names = list(dict.fromkeys([*names, *["churn"] * ("scale" in names)])) or [*ON_THE_HOST, *IN_THE_VM]
     elsewhere = [name for name in names if name in IN_THE_VM and not inside_vm()]
     # First, because fetching the VM's kernel needs the network that the lab then leaves.
-    missed = bool(elsewhere and run_in_vm([sys.executable, "-m", "bench", *elsewhere]))
+    missed = bool(elsewhere and run_in_vm([sys.executable, "-m", "bench", *elsewhere], real_time=True))
     unpacked_kernel()
     world = World()
     for name in (name for name in names if name not in elsewhere):

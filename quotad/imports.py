@@ -6,10 +6,12 @@ from contextlib import suppress
 
 
 def finish_lazy_imports() -> None:
-    """Load what the standard library has put off with `lazy import`, and turn the keyword off from here on."""
-    sys.set_lazy_imports_filter(lambda *_: False)
-    for name in list(sys.lazy_modules):
-        if name.partition(".")[0] in sys.stdlib_module_names:
-            # For `lazy from a import b` the set has both a and a.b, which need not be a module.
-            with suppress(ModuleNotFoundError):
-                importlib.import_module(name)
+    """Load what the standard library has put off with `lazy import`, and what that puts off in turn."""
+    tried: set[str] = set()
+    while waiting := sys.lazy_modules - tried:
+        tried |= waiting
+        for name in waiting:
+            if name.partition(".")[0] in sys.stdlib_module_names:
+                # `lazy from a import b` lists a.b too, which need not be a module.
+                with suppress(ImportError):
+                    importlib.import_module(name)

@@ -13,6 +13,7 @@ import rattler
 
 CHECKOUT = Path(__file__).parents[1]
 LOCK = CHECKOUT / "locks/conda.json"
+PLATFORM = str(rattler.Subdir.current())
 ENVIRONMENTS = {
     "python": [f"python={(CHECKOUT / '.python-version').read_text().strip()}"],
     "rust": ["rust"],
@@ -26,21 +27,20 @@ async def solve(specs: list[str]) -> list[rattler.RepoDataRecord]:
     return await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
 
 
+def exact_spec(package: rattler.RepoDataRecord) -> str:
+    return f"{package.name.normalized}=={package.version}[sha256={package.sha256.hex()}]"
+
+
 async def lock() -> None:
     """Record the latest release of every package, for this machine's platform."""
     locks = json.loads(LOCK.read_text()) if LOCK.exists() else {}
-    locks[str(rattler.Subdir.current())] = {
-        name: sorted(
-            f"{each.name.normalized}=={each.version}[sha256={each.sha256.hex()}]" for each in await solve(specs)
-        )
-        for name, specs in ENVIRONMENTS.items()
-    }
+    locks[PLATFORM] = {name: sorted(map(exact_spec, await solve(specs))) for name, specs in ENVIRONMENTS.items()}
     LOCK.write_text(json.dumps(locks, indent=1) + "\n")
 
 
 async def install(name: str, folder: str) -> None:
     """A platform that has no lock gets the latest releases."""
-    specs = json.loads(LOCK.read_text()).get(str(rattler.Subdir.current()), ENVIRONMENTS)[name]
+    specs = json.loads(LOCK.read_text()).get(PLATFORM, ENVIRONMENTS)[name]
     print(f"Installing {name} from conda-forge into {folder}", flush=True)
     await rattler.install(await solve(specs), Path(folder).absolute(), show_progress=False)
 

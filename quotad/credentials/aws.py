@@ -5,6 +5,7 @@ wrote it. So no two nodes ever write one policy, and any of them may delete one 
 """
 
 import asyncio
+import importlib
 import json
 import math
 import re
@@ -46,7 +47,7 @@ class Aws(Issuer):
 
     def prepare(self) -> None:
         try:
-            boto3.Session()
+            importlib.import_module("boto3")
         except ImportError:
             raise Refused("an `aws` issuer needs the aws extra: pip install '.[aws]'") from None
 

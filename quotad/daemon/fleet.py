@@ -6,6 +6,7 @@ A node contains first and tells afterwards, so the database is never in the way 
 import hashlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import batched
 
 from pydantic import BaseModel
 
@@ -91,10 +92,10 @@ class Fleet:
 
     async def _sync(self) -> None:
         untold, self._untold, wanted, self._wanted = self._untold, set(), self._wanted, set()
-        ids = list({*untold, *wanted, *self._stopped, *(held.session.id for held in self._enforcer.sessions())})
+        ids = {*untold, *wanted, *self._stopped, *(held.session.id for held in self._enforcer.sessions())}
         try:
-            for start in range(0, len(ids), _AT_ONCE):
-                known = {each: self._enforcer.store.session(each) for each in ids[start : start + _AT_ONCE]}
+            for batch in batched(ids, _AT_ONCE, strict=False):
+                known = {each: self._enforcer.store.session(each) for each in batch}
                 await self._tell([session for session in known.values() if session and session.id in untold])
                 await self._hear(known, untold)
         except Unavailable:

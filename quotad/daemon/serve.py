@@ -70,7 +70,6 @@ _PROPOSAL_CHECK_SECONDS = 2
 def prepare_process(settings: Settings) -> None:
     if os.geteuid() != 0:
         raise Refused("the daemon needs root, to write cgroups and load eBPF; run it with sudo")
-    finish_lazy_imports()
     logs.start(settings.log_level)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -170,6 +169,7 @@ class Daemon:
         spawn(api.serve(listener))
         spawn(self._drills.keep_schedule())
         self.audit.record("started", adopted=len(network.index.by_id), policy_sha256=policy.sha256)
+        finish_lazy_imports()
         # What exists by now lives for ever, and a collection that walked it would delay a trip.
         gc.collect()
         gc.freeze()

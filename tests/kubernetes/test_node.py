@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from quotad.kubernetes import kubectl
 from tests.lab import node as lab_node
 from tests.lab.boxes import SPIN
 from tests.lab.cluster import PodObject, pause_between
@@ -14,10 +15,12 @@ from tests.lab.receivers import Owner
 from tests.lab.services import WEBHOOK_SECRET
 from tests.lab.sites import Resolver
 from tests.lab.traffic import Receiver, stops_growing
+from tests.lab.vm import OLDEST_PYTHON
 from tests.lab.world import OTHER_PUBLIC, PRIVATE, PUBLIC, eventually
 
 pytestmark = pytest.mark.timeout(600)
-KUBECTL_QUOTAD = Path(sys.executable).with_name("kubectl-quotad")
+# As on a laptop: the one file, under the oldest Python that it states.
+KUBECTL_QUOTAD = (OLDEST_PYTHON, "-I", kubectl.__file__)
 PORT = 7000
 ALLOWED = {"allow": [*PUBLIC.values(), "allowed.test"], "allow_private": [f"{PRIVATE[4]}:{PORT + 1}"]}
 LIMITS = {"cpu": 1, "memory": "256Mi", "pids": 200}
@@ -82,7 +85,7 @@ class Cluster:
         return self.ask(f"sessions/{session.replace('/', '%2F')}")
 
     def on_call(self, *arguments):
-        return self.plane.run(KUBECTL_QUOTAD, *arguments, user="on-call")
+        return self.plane.run(*KUBECTL_QUOTAD, *arguments, user="on-call")
 
     def edit_policy(self, text):
         self.plane.call("PATCH", "/api/v1/namespaces/quotad/configmaps/quotad-policy", {"data": {"policy.yaml": text}})
@@ -178,7 +181,8 @@ def test_a_miner_is_paused_with_an_event_and_on_call_brings_it_back(cluster):
     assert "only `kubectl quotad`" in cluster.plane.attempt(*inside, "sh", "-c", "id", user="on-call").stderr
     as_another = [*inside, "env", "QUOTAD_ON_BEHALF_OF=admin", "quotad", "status"]
     assert "only `kubectl quotad`" in cluster.plane.attempt(*as_another, user="on-call").stderr
-    assert "forbidden" in cluster.plane.attempt(KUBECTL_QUOTAD, "status", "agents/pod/miner", user="stranger").stderr
+    installed = Path(sys.executable).with_name("kubectl-quotad")
+    assert "forbidden" in cluster.plane.attempt(installed, "status", "agents/pod/miner", user="stranger").stderr
     cluster.on_call("override", "agents/pod/miner", "budgets.cpu_time", "1h", "--ttl", "1h", "--reason", "a build")
     cluster.on_call("resume", "agents/pod/miner", "--reason", "a build")
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +15,7 @@ from quotad.kernel import layout, libbpf
 from quotad.kernel.mounts import cgroup_root
 from quotad.kernel.pins import Pins
 from quotad.kernel.slots import Slots
-from tests.lab.world import Host, sh
+from tests.lab.world import Host, patient, sh
 
 AT_ONCE = 8
 
@@ -39,6 +40,15 @@ def _keys(pin, kind):
         os.close(descriptor)
 
 
+def _descriptors(processes):
+    """The fewest seen in a moment: the daemon closes a caller's connection just after the caller has its answer."""
+    counts = []
+    for _ in range(10):
+        counts.append(sum(each.num_fds() for each in processes))
+        time.sleep(patient(0.02))
+    return min(counts)
+
+
 def leftovers(daemon):
     """The kernel's tables of flows are left out: they have a fixed size, and drop their oldest entries."""
     maps, enforcer = Pins(Path("/sys/fs/bpf"), daemon.instance).maps, psutil.Process(daemon.process.pid)
@@ -47,7 +57,7 @@ def leftovers(daemon):
     # SQLite keeps a descriptor for as many readers as it has ever had at once.
     databases = sum(".db" in each.path for each in enforcer.open_files())
     return {
-        "descriptors": sum(each.num_fds() for each in (enforcer, *enforcer.children())) - databases,
+        "descriptors": _descriptors([enforcer, *enforcer.children()]) - databases,
         "map entries": entries + sum(len(list(each.take_unclaimed())) for each in slots),
         "words of rules": len(sh(f"nft list table inet {daemon.table}").split()),
         "links": len(socket.if_nameindex()),

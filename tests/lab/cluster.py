@@ -9,10 +9,9 @@ import time
 import urllib.request
 from contextlib import suppress
 
-from tests.lab.vm import CHECKOUT
-from tests.lab.world import RESOLVER, eventually, sh
+from tests.lab.vm import CHECKOUT, COUNTERPARTS
+from tests.lab.world import RESOLVER, eventually, patient, sh
 
-BIN = CHECKOUT / ".cache/kubernetes/bin"
 CHART = CHECKOUT / "deploy/helm"
 # Services are given the lab's private hosts' addresses, so no proxy is needed.
 SERVICES, API, DNS = "10.20.0.0/24", "10.20.0.1", "10.20.0.10"
@@ -44,7 +43,7 @@ class ControlPlane:
         (folder / "tokens").write_text("".join(f"{name},{name},{name},{group}\n" for name, group in USERS.items()))
         self._tls = ssl.create_default_context(cafile=folder / "ca.pem")
         self.kubeconfig = self.write_kubeconfig("admin", "admin")
-        self.env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "PATH": f"{BIN}:{os.environ['PATH']}"}
+        self.env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "PATH": f"{COUNTERPARTS}:{os.environ['PATH']}"}
         self.env["HOME"] = str(folder)
         self._start("etcd", f"--data-dir=/run/etcd-{folder.name}")
         self.start_api_server()
@@ -59,7 +58,7 @@ class ControlPlane:
 
     def _start(self, program, *arguments):
         with (self.folder / f"{program}.log").open("a") as log:
-            self.processes[program] = subprocess.Popen([BIN / program, *arguments], stdout=log, stderr=log)
+            self.processes[program] = subprocess.Popen([COUNTERPARTS / program, *arguments], stdout=log, stderr=log)
 
     def start_api_server(self):
         key, certificate = self.folder / "key.pem", self.folder / "ca.pem"
@@ -130,7 +129,9 @@ class ControlPlane:
 
     def attempt(self, *command, user="admin", **options):
         env = self.env | {"KUBECONFIG": str(self.write_kubeconfig(user, user))}
-        return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, timeout=400, **options)
+        return subprocess.run(
+            list(map(str, command)), env=env, capture_output=True, text=True, timeout=patient(400), **options
+        )
 
     def run(self, *command, **options):
         done = self.attempt(*command, **options)

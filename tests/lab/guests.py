@@ -7,8 +7,8 @@ import subprocess
 from quotad.kernel.cgroup import kill_and_remove
 from tests.lab.boxes import new_cgroup
 from tests.lab.traffic import listen
-from tests.lab.vm import accelerator, build_initramfs, unpacked_kernel
-from tests.lab.world import PUBLIC
+from tests.lab.vm import build_initramfs, processors, unpacked_kernel
+from tests.lab.world import PUBLIC, patient
 
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -48,7 +48,8 @@ class Guest:
             f"tuntap add {self.link} mode tap", f"link set {self.link} up", f"addr add {subnet}.1/24 dev {self.link}"
         )
         qemu = [
-            *("qemu-system-x86_64", *accelerator(), "-m", "192M", "-nodefaults", "-display", "none", "-no-reboot"),
+            *("qemu-system-x86_64", *processors(real_time=True), "-smp", "1", "-m", "192M"),
+            *("-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", unpacked_kernel()[0], "-initrd", build_initramfs(folder, init, ("virtio_pci", "virtio_net"))),
             *("-append", "console=ttyS0 quiet panic=-1", "-serial", f"file:{self._console}"),
             *("-netdev", f"tap,id=net,ifname={self.link},script=no", "-device", f"virtio-net,netdev=net,mac={mac}"),
@@ -58,9 +59,9 @@ class Guest:
         self.target = {"pid": self.process.pid, "link": self.link, "mac": mac, "addresses": [f"{subnet}.2"]}
         self.target |= {"vmm": "qemu", "vmm_socket": f"{folder}/quotad.sock"}
         with listener:
-            listener.settimeout(60)
+            listener.settimeout(patient(60))
             self._shell = listener.accept()[0]
-        self._shell.settimeout(30)
+        self._shell.settimeout(patient(30))
 
     def sh(self, command):
         """Its first line of output."""

@@ -5,6 +5,8 @@ Usage: python -m tests.lab.image
 
 import hashlib
 import json
+import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +17,10 @@ from tests.lab.vm import CHECKOUT
 
 CACHE = CHECKOUT / ".cache" / "image"
 DISK = CACHE / "containerd.img"
-INSTALL = CHECKOUT / "deploy/image/install"
+BUILT_FROM = CACHE / "built-from"
+# What the Dockerfile copies before its first step, and before its second.
+FIRST_LAYER = re.findall(r"^COPY (\S{2,}) ", (CHECKOUT / "Dockerfile").read_text(), re.MULTILINE)
+SOURCE = re.findall(r"^!(.+)", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE)
 IMAGE, BUSYBOX = "localhost/quotad:test", "localhost/busybox:test"
 
 
@@ -23,34 +28,37 @@ def run(*command, **options):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **options)
 
 
-def install(root, *arguments):
-    shutil.copy(INSTALL, root / "tmp/install")
-    done = subprocess.run(["chroot", root, "/tmp/install", *arguments], capture_output=True, text=True)
+def digest(names):
+    paths = sorted(path for name in names for path in (CHECKOUT / name, *(CHECKOUT / name).rglob("*")))
+    contents = [(path, path.read_bytes()) for path in paths if path.is_file() and path.suffix != ".pyc"]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
+
+
+def install(root, stage, names):
+    shutil.rmtree(source := root / "tmp/source", ignore_errors=True)
+    source.mkdir()
+    run("cp", "-a", "--parents", *names, source, cwd=CHECKOUT)
+    # A container has /proc and /dev/shm, and none of this machine's settings.
+    script = f"mount -t proc proc {root}/proc && mount -t tmpfs shm {root}/dev/shm && "
+    script += f"chroot {root} /tmp/source/deploy/image/install {stage}"
+    env = {key: value for key, value in os.environ.items() if key.lower().endswith("_proxy")}
+    env |= {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root"}
+    done = subprocess.run(["unshare", "-m", "sh", "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
 
 
 def system_root():
-    root = CACHE / hashlib.sha256(INSTALL.read_bytes()).hexdigest()[:12]
+    root = CACHE / digest(FIRST_LAYER)
     if not root.exists():
         shutil.rmtree(CACHE, ignore_errors=True)
         (staging := CACHE / "staging").mkdir(parents=True)
-        run("/usr/sbin/debootstrap", "--variant=minbase", "bookworm", staging)
+        run("/usr/sbin/debootstrap", "--variant=minbase", "trixie", staging)
         # A network that inspects TLS has its CA here.
         shutil.copytree("/usr/local/share/ca-certificates", staging / "usr/local/share/ca-certificates")
         shutil.copy("/etc/hosts", staging / "etc")
         (staging / "etc/dpkg/dpkg.cfg.d/no-fsync").write_text("force-unsafe-io\n")
-        install(staging, "system")
+        install(staging, "system", FIRST_LAYER)
         staging.rename(root)
-    return root
-
-
-def quotad_root():
-    root = system_root()
-    shutil.rmtree(source := root / "tmp/source", ignore_errors=True)
-    source.mkdir()
-    copied = [line[1:] for line in (CHECKOUT / ".dockerignore").read_text().split() if line.startswith("!")]
-    run("cp", "-a", "--parents", *copied, source, cwd=CHECKOUT)
-    install(root, "quotad", "/tmp/source")
     return root
 
 
@@ -78,7 +86,8 @@ def load(root, name, entrypoint, folder, ctr):
 
 def build_disk():
     """Unpacking takes minutes under emulation, so a containerd that runs no container does it here."""
-    root = quotad_root()
+    root = system_root()
+    install(root, "quotad", SOURCE)
     with tempfile.TemporaryDirectory(dir=CACHE) as name:
         folder = Path(name)
         unused = [f"io.containerd.{each}" for each in ("grpc.v1.cri", "internal.v1.opt", "monitor.v1.cgroups")]
@@ -100,4 +109,8 @@ def build_disk():
 
 
 if __name__ == "__main__":
-    build_disk()
+    wanted = digest([*SOURCE, "tests/lab/image.py"])
+    if not (BUILT_FROM.exists() and BUILT_FROM.read_text() == wanted):
+        BUILT_FROM.unlink(missing_ok=True)
+        build_disk()
+        BUILT_FROM.write_text(wanted)

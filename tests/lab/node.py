@@ -6,8 +6,8 @@ import subprocess
 from contextlib import suppress
 
 from tests.lab import image, vm
-from tests.lab.cluster import BIN, DNS, pause_between
-from tests.lab.world import RESOLVER, eventually
+from tests.lab.cluster import DNS, pause_between
+from tests.lab.world import RESOLVER, eventually, patient
 
 NAME, ADDRESS = "worker", "10.70.0.2"
 PODS = {4: "10.71.0.0/24", 6: "fd00:71::/64"}
@@ -60,7 +60,7 @@ mount -t tmpfs none /var/lib/kubelet; mount /dev/vdb /var/lib/containerd; mount 
 ln -s /usr/lib/cni/* /opt/cni/bin/; cp /exchange/10-pods.conflist /etc/cni/net.d/
 containerd --config /exchange/containerd.toml 2>/scratch/containerd.log &
 while [ ! -S /run/containerd/containerd.sock ]; do sleep 0.2; done
-{BIN}/kubelet --config /exchange/kubelet.json --kubeconfig KUBECONFIG --hostname-override {NAME} \\
+{vm.COUNTERPARTS}/kubelet --config /exchange/kubelet.json --kubeconfig KUBECONFIG --hostname-override {NAME} \\
     --node-ip {ADDRESS} --housekeeping-interval 10m 2>/scratch/kubelet.log &
 busybox nc -ll -p {_SHELL_PORT} -e sh
 """
@@ -90,7 +90,7 @@ class Node:
         ]
         self._console = folder / "job.log"
         with self._console.open("w") as log:
-            qemu = [*vm.prepare_boot(folder, ["sh", "/exchange/boot.sh"]), *devices]
+            qemu = [*vm.prepare_boot(folder, ["sh", "/exchange/boot.sh"], real_time=True), *devices]
             self._qemu = subprocess.Popen(qemu, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def wait_until_ready(self):
@@ -104,7 +104,7 @@ class Node:
 
     def sh(self, script):
         """What it printed, as root on the node."""
-        with socket.create_connection((ADDRESS, _SHELL_PORT), timeout=240) as shell:
+        with socket.create_connection((ADDRESS, _SHELL_PORT), timeout=patient(240)) as shell:
             shell.sendall(f"({script}\n) 2>&1 </dev/null; exit\n".encode())
             return shell.makefile(errors="replace").read().strip()
 

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 from tests.lab.asking import clean_environment
+from tests.lab.vm import COUNTERPARTS
 from tests.lab.world import sh
 
 NAMES = ("pypi.org", "files.pythonhosted.org", "registry.npmjs.org", "github.com")
@@ -59,4 +60,7 @@ def tool_environment(site, home):
 
 
 PIP = f"{sys.executable} -m pip install -q --retries 0 --no-cache-dir --disable-pip-version-check --target packages"
-NPM = "npm install --registry https://registry.npmjs.org --prefix . --no-audit --no-update-notifier --fetch-retries 0"
+NPM = (
+    f"{COUNTERPARTS}/node {COUNTERPARTS}/npm install --registry https://registry.npmjs.org --prefix . "
+    "--no-audit --no-update-notifier --fetch-retries 0"
+)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.lab.vm import CHECKOUT
+from tests.lab.vm import CHECKOUT, COUNTERPARTS
 from tests.lab.world import eventually
 
 WEBHOOK_SECRET = "whsec_bGFiLXNlY3JldC1mb3ItdGVzdHMtb25seQ=="
@@ -55,7 +55,7 @@ class Service:
 class Vault(Service):
     def __init__(self):
         options = ["-dev", "-dev-root-token-id=root", "-dev-no-store-token", "-dev-listen-address=127.0.0.1:PORT"]
-        super().__init__("/v1/sys/health", [CHECKOUT / ".cache/vault/bin/vault", "server", *options, "-dev-leased-kv"])
+        super().__init__("/v1/sys/health", [COUNTERPARTS / "vault", "server", *options, "-dev-leased-kv"])
         # The least that docs/credentials.md says quotad needs.
         policy = (CHECKOUT / "deploy/vault-policy.hcl").read_text()
         eventually(lambda: self.call("sys/policies/acl/quotad", {"policy": policy})[0] == 204)

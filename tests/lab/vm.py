@@ -13,9 +13,13 @@ import struct
 import subprocess
 import sys
 import tempfile
+from compression import lzma, zstd
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
+# The Makefile installs these from conda-forge.
+COUNTERPARTS = CHECKOUT / ".cache/counterparts/bin"
+OLDEST_PYTHON = CHECKOUT / ".cache/oldest-python/bin/python"
 CACHE = CHECKOUT / ".cache" / "vm"
 # Such as 6.12, for Debian's linux-image-6.12-amd64.
 SERIES = os.environ.get("VM_KERNEL", "")
@@ -23,7 +27,10 @@ KERNEL = CACHE / f"kernel{SERIES}"
 MARKER = Path("/etc/quotad-test-vm")
 SCRATCH = Path("/scratch")
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "overlay", "crc32c", "ext4")
-LONGEST_RUN = 90 * 60
+# It only ends a VM that has hung. Tests have timeouts of their own, on the VM's clock.
+LONGEST_RUN = 4 * 3600
+# The emulator can reuse the code that it has translated only while programs load at the same addresses.
+KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off norandmaps apparmor=0 sysrq_always_enabled"
 
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -58,7 +65,7 @@ OOMPolicy=continue
 JOB = """exec >/dev/hvc0 2>&1
 stty -F /dev/hvc0 -onlcr
 export HOME=/root LANG=C.UTF-8 PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 TMPDIR={scratch}
-export VM_KERNEL={series}
+export VM_KERNEL={series} NO_COLOR=1
 cd {directory}
 {command}
 echo $? > /exchange/status
@@ -112,8 +119,8 @@ def build_initramfs(folder, init, module_names, programs=()):
         shutil.copy(program, tree / "bin")
     plan = output_of("/sbin/modprobe", "-d", KERNEL, "-S", modules.name, "--show-depends", "-a", *module_names)
     for number, path in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))):
-        unpack = {".xz": "xzcat", ".zst": "zstdcat"}.get(Path(path).suffix, "cat")
-        (tree / f"modules/{number:02}.ko").write_bytes(subprocess.check_output([unpack, path]))
+        unpack = {".xz": lzma.decompress, ".zst": zstd.decompress}.get(Path(path).suffix, bytes)
+        (tree / f"modules/{number:02}.ko").write_bytes(unpack(Path(path).read_bytes()))
     (tree / "init").write_text(init)
     (tree / "init").chmod(0o755)
     output_of("sh", "-c", "find . | cpio --quiet -o -H newc > ../initramfs.cpio", cwd=tree)
@@ -129,15 +136,30 @@ def build_disk(path):
     output_of("/sbin/mkfs.ext4", "-q", "-E", f"lazy_itable_init=0,offset={first * 512}", path, f"{sectors // 2}k")
 
 
-def accelerator():
-    """Emulation works everywhere, which nested virtualisation does not. Set VM_ACCEL=kvm where that is sound."""
-    return ["-accel", os.environ.get("VM_ACCEL") or "tcg,thread=multi"]
+def has_kvm():
+    """A /dev/kvm on a processor with no virtualisation, as under PVM, cannot boot an ordinary kernel."""
+    in_hardware = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
+    return bool(in_hardware) and os.access("/dev/kvm", os.R_OK | os.W_OK) and os.environ.get("VM_ACCEL") != "tcg"
 
 
-def prepare_boot(folder, command):
+def processors(real_time):
+    """QEMU's options. Ask for real time if the VM must agree with a clock outside it.
+
+    Otherwise an emulated VM's clock counts instructions, 2 ns for each. What runs in there then takes the same time
+    however slow or busy this machine is. QEMU can do that fairly for one processor only.
+    """
+    if has_kvm():
+        return ["-accel", "kvm", "-smp", "2"]
+    if real_time:
+        return ["-accel", "tcg,thread=multi", "-smp", "2"]
+    return ["-accel", "tcg", "-smp", "1", "-icount", "shift=1"]
+
+
+def prepare_boot(folder, command, real_time=False):
     """QEMU's arguments. The VM sees the folder as /exchange."""
     image, modules = unpacked_kernel()
-    compileall.compile_dir(CHECKOUT / "quotad", quiet=1)
+    for package in ("quotad", "tests/lab"):
+        compileall.compile_dir(CHECKOUT / package, quiet=1)
     init = INIT.format(release=modules.name, modules=modules.resolve(), marker=MARKER)
     (folder / "job.service").write_text(SERVICE)
     job = JOB.format(
@@ -146,10 +168,10 @@ def prepare_boot(folder, command):
     (folder / "job.sh").write_text(job)
     build_disk(folder / "scratch.img")
     return [
-        *("qemu-system-x86_64", *accelerator(), "-cpu", "max", "-smp", "2", "-m", "3G"),
+        *("qemu-system-x86_64", *processors(real_time), "-cpu", "max", "-m", "3G"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
         *("-kernel", image, "-initrd", build_initramfs(folder, init, BOOT_MODULES)),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off apparmor=0 sysrq_always_enabled"),
+        *("-append", KERNEL_OPTIONS),
         *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-virtfs", f"local,path={folder},mount_tag=exchange,security_model=none"),
         *("-drive", f"file={folder}/scratch.img,format=raw,if=virtio,cache=unsafe"),
@@ -158,11 +180,12 @@ def prepare_boot(folder, command):
     ]
 
 
-def run_in_vm(command):
+def run_in_vm(command, real_time=False):
     """The command's exit status. Its output goes to this process's."""
     with tempfile.TemporaryDirectory(prefix="quotad-vm-") as name:
         folder = Path(name)
-        subprocess.run(prepare_boot(folder, command), stdin=subprocess.DEVNULL, timeout=LONGEST_RUN, check=True)
+        qemu = prepare_boot(folder, command, real_time)
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=LONGEST_RUN, check=True)
         if not (folder / "status").exists():
             print("The VM stopped early. Its console:", (folder / "console.log").read_text(errors="replace")[-5000:])
             return 1

@@ -4,13 +4,16 @@ import itertools
 import os
 import resource
 import socket
+import stat
 import subprocess
 import time
+import timeit
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from quotad import syscalls
-from tests.lab.vm import inside_vm
+from tests.lab.vm import CHECKOUT, inside_vm
 
 # By IP version.
 NODE = {4: "198.51.100.1", 6: "2001:db8:100::1"}
@@ -27,7 +30,7 @@ _numbers = itertools.count(1)
 
 
 def sh(command, **options):
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=240, **options)
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=patient(240), **options)
     assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
     return done.stdout
 
@@ -36,15 +39,25 @@ def sysctl(name, value):
     Path("/proc/sys", name.replace(".", "/")).write_text(str(value))
 
 
+@cache
+def _processor_slowness():
+    """1 for a processor that does this sum in 12 ms, which is the slowest that the tests' waits are written for."""
+    return max(1, min(timeit.repeat("sum(range(10**6))", timer=time.thread_time, repeat=3, number=1)) / 0.012)
+
+
 def patient(seconds):
-    """Everything is many times slower under emulation."""
-    return seconds * 8 if inside_vm() else seconds
+    """A wait, made as much longer as the machine is slow or busy. The emulated VM has a fixed speed."""
+    if inside_vm():
+        return seconds * 8
+    # The suite itself keeps up to two tasks on each core.
+    crowding = max(1, os.getloadavg()[0] / os.process_cpu_count() / 2)
+    return seconds * _processor_slowness() * crowding
 
 
 def eventually(check, seconds=5):
-    deadline = time.monotonic() + patient(seconds)
+    started = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() - started < patient(seconds), "it never happened"
         time.sleep(0.01)
     return result
 
@@ -101,6 +114,17 @@ class Host:
         os.close(self.namespace)
 
 
+def _open_the_way_to_checkout():
+    """Unprivileged workloads run the checkout's Python, so a private folder above it is covered with an open one."""
+    private = [folder for folder in CHECKOUT.parents if not folder.stat().st_mode & stat.S_IXOTH]
+    if private:
+        with syscalls.opened(CHECKOUT) as checkout:
+            syscalls.mount("tmpfs", private[-1], "tmpfs", options="mode=755")
+            CHECKOUT.mkdir(parents=True)
+            syscalls.mount(f"/proc/self/fd/{checkout}", CHECKOUT, flags=syscalls.MS_BIND | syscalls.MS_REC)
+        os.chdir(Path.cwd())
+
+
 def _seal():
     if not inside_vm():
         assert os.geteuid() == 0, "the kernel tests need root"
@@ -113,6 +137,7 @@ def _seal():
         if system_file.is_relative_to("/run"):
             system_file.parent.mkdir(parents=True, exist_ok=True)
             system_file.touch()
+    _open_the_way_to_checkout()
     Path("/run/resolv.conf").write_text(f"nameserver {RESOLVER}\n")
     syscalls.mount("/run/resolv.conf", "/etc/resolv.conf", flags=syscalls.MS_BIND)
     assert not sh("ip route show default; ip -6 route show default"), "this network has a way out"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -19,7 +20,7 @@ POLICY = {"name": "a", "limits": {"memory": "64Mi"}, "network": {"allow": [PUBLI
 
 def install():
     """The units hide /home and the temporary folders, where the checkout may be."""
-    sh(f"/usr/bin/python3 -m venv --without-pip {PREFIX}; mkdir {PREFIX}/code {PREFIX}/needs")
+    sh(f"{sys.executable} -m venv --without-pip {PREFIX}; mkdir {PREFIX}/code {PREFIX}/needs")
     sh(f"mount --bind {CHECKOUT} {PREFIX}/code; mount --bind {sysconfig.get_path('purelib')} {PREFIX}/needs")
     (next(PREFIX.glob("lib/*/site-packages")) / "quotad.pth").write_text(f"{PREFIX}/code\n{PREFIX}/needs\n")
     (PREFIX / "bin/quotad").write_text(f"#!{PREFIX}/bin/python\n" + Path(QUOTAD).read_text())
