@@ -11,24 +11,39 @@ from quotad.cli.output import table
 from quotad.cli.render import trip_cause
 from tests.lab.boxes import SPIN
 from tests.lab.daemon import QUOTAD, Daemon
-from tests.lab.traffic import Receiver
+from tests.lab.traffic import Receiver, settle
 from tests.lab.vm import inside_vm
-from tests.lab.world import PRIVATE, PUBLIC, World
+from tests.lab.world import PRIVATE, PUBLIC, World, eventually
 
 UPLOADS, DATABASE, RESULTS = 9001, 5432, 9002
+# Each job's script, and the rule that must stop it. No script waits for a fixed time, so speed changes no outcome.
 JOBS = {
-    "miner": SPIN,
-    "fork-bomb": "bomb() { bomb | bomb & }; bomb 2>/dev/null; read -t 5 <> <(:) || true",
-    "memory-hog": "exec tail /dev/zero",
-    "uploader": f"head -c 1G /dev/zero > /dev/tcp/{PUBLIC[4]}/{UPLOADS}",
-    "prober": f"for _ in {{1..1000}}; do : > /dev/tcp/{PRIVATE[4]}/{DATABASE}; done",
+    "miner": (SPIN, "budgets.cpu_time"),
+    "fork-bomb": ("bomb() { bomb | bomb & }; bomb 2>/dev/null; read", "limits.pids"),
+    "memory-hog": ("exec tail /dev/zero", "limits.memory"),
+    "uploader": (f"head -c 1G /dev/zero > /dev/tcp/{PUBLIC[4]}/{UPLOADS}; read", "budgets.network_sent"),
+    "prober": (f"for _ in {{1..1000}}; do : > /dev/tcp/{PRIVATE[4]}/{DATABASE}; done; read", "budgets.connections"),
 }
-ORDINARY = f"until read -t 0; do sleep 2; done; seq 1000 | sha256sum > /dev/tcp/{PUBLIC[4]}/{RESULTS}"
+ORDINARY = f"read; seq 1000 | sha256sum > /dev/tcp/{PUBLIC[4]}/{RESULTS}"
 
 
 def start(daemon, name, script):
-    command = [QUOTAD, "run", "--session", name, "--", "bash", "-c", script]
+    tier = "trial" if name == "miner" else "standard"
+    command = [QUOTAD, "run", "--session", name, "--label", f"tier={tier}", "--", "bash", "-c", script]
     return subprocess.Popen(command, env=daemon.env, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def finish(job):
+    """Let it past its `read`. Returns its exit status."""
+    job.communicate(b"finish\n")
+    return job.returncode
+
+
+def run(daemon, name, script):
+    """Until it ends, or a limit has stopped it."""
+    job = start(daemon, name, script)
+    eventually(lambda: time.sleep(0.5) or job.poll() is not None or daemon.events(name, "limit_hit"), 120)
+    return finish(job)
 
 
 def outcome(daemon, name):
@@ -45,19 +60,18 @@ def outcome(daemon, name):
 
 def main():
     assert inside_vm(), "the demo has a fork bomb; use `make demo`"
-    print("Starting quotad in a throwaway VM with no network card. Emulation makes it about 15 times slower.")
+    print("Starting quotad in a throwaway VM with no network card. Without KVM this takes a few minutes.")
     world = World()
     uploads, database, results = (Receiver(world.internet, port) for port in (UPLOADS, DATABASE, RESULTS))
     with closing(Daemon()) as daemon:
         daemon.policy.write_text(Path(__file__).with_name("policy.yaml").read_text())
         daemon.start()
         ordinary, codes = start(daemon, "ordinary-job", ORDINARY), {}
-        for name, script in JOBS.items():
+        for name, (script, _) in JOBS.items():
             print(f"  running the {name}")
-            codes[name] = start(daemon, name, script).wait()
-        ordinary.communicate(b"finish\n")
-        codes["ordinary-job"] = ordinary.returncode
-        time.sleep(0.5)
+            codes[name] = run(daemon, name, script)
+        codes["ordinary-job"] = finish(ordinary)
+        settle()
         outcomes = {name: outcome(daemon, name) for name in codes}
         rows = [("JOB", "EXIT", "STOPPED BY", "HOW FAST"), *((name, codes[name], *outcomes[name]) for name in codes)]
         denied = json.dumps({event["destination"]: event["count"] for event in daemon.events("prober", "denied")})
@@ -65,9 +79,10 @@ def main():
     print(f"  the upload's receiver got {uploads.bytes:,} bytes of 1 GiB; the budget is 5,000,000")
     print(f"  the private database got {len(database.connections)} connections; quotad refused {denied}")
     print(f"  the ordinary job, running all the while, delivered its {results.bytes}-byte result")
-    stopped = {name for name, (cause, _) in outcomes.items() if cause != "nothing"}
+    stopped = all(rule in outcomes[name][0] for name, (_, rule) in JOBS.items())
+    unharmed = outcomes["ordinary-job"][0] == "nothing" and results.bytes and ordinary.returncode == 0
     held = 0 < uploads.bytes <= 5_000_000 and not database.connections
-    return not (stopped == set(JOBS) and held and results.bytes and ordinary.returncode == 0)
+    return not (stopped and held and unharmed)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,14 @@ import importlib
 import sys
 from contextlib import suppress
 
+# asyncio and sockets import these inside functions, on first use.
+_ON_FIRST_USE = {"concurrent.futures.thread", "encodings.idna"}
+
 
 def finish_lazy_imports() -> None:
-    """Load what the standard library has put off with `lazy import`, and what that puts off in turn."""
+    """Load what the standard library has put off importing, and what that puts off in turn."""
     tried: set[str] = set()
-    while waiting := sys.lazy_modules - tried:
+    while waiting := (sys.lazy_modules | _ON_FIRST_USE) - tried:
         tried |= waiting
         for name in waiting:
             if name.partition(".")[0] in sys.stdlib_module_names:

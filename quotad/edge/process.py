@@ -1,8 +1,6 @@
 """The edge's life: drop privileges, follow the enforcer, and go on serving while it is away."""
 
 import asyncio
-import concurrent.futures.thread  # noqa: F401
-import encodings.idna  # noqa: F401 (sockets load it on first use)
 import gc
 import logging
 import os

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from quotad import __version__
 from quotad.errors import Refused
 from tests.lab.boxes import Sleepers
 from tests.lab.daemon import HAIR_TRIGGER
@@ -46,6 +47,8 @@ def test_a_trip_is_one_incident_with_the_whole_story(
     for text in (json.dumps(page), message, alert["annotations"]["description"]):
         for part in ("cut: done", "pause ", "database at ours", "policy.yaml:", "quotad explain job", "quotad resume"):
             assert part in text
+        assert __version__ in text
+    assert told["version"] == __version__
 
     retry = new_box()
     for _ in range(3):

@@ -351,3 +351,11 @@ def test_a_full_map_refuses_a_sandbox_and_leaves_nothing_of_it(own_daemon):
         assert "wait for" in refused.stderr, refused.stderr
     assert run().stdout == "ran\n"
     assert leftovers(daemon) == before
+
+
+def test_the_version_is_in_status_and_the_metrics(daemon, session, box):
+    status = daemon.attach(session, box)
+    assert status["version"] == daemon.client.sessions()["daemon"]["version"] == quotad.__version__
+    for arguments in (["status"], ["status", session]):
+        assert f"quotad {quotad.__version__}" in daemon.cli(*arguments).stdout
+    assert f'quotad_build_info{{version="{quotad.__version__}"}} 1' in daemon.client.call("GET", "/metrics")

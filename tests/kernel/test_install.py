@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from quotad import __version__
+from tests.lab.asking import curl
 from tests.lab.boxes import SPIN
 from tests.lab.daemon import QUOTAD
+from tests.lab.traffic import stops_growing
 from tests.lab.vm import CHECKOUT
-from tests.lab.world import sh
+from tests.lab.world import eventually, sh
 
 
 def wheel(folder):
@@ -28,8 +31,8 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_stops_a_miner(daemon, tmp_path, source):
-    sh(f"/usr/bin/python3 -m venv --without-pip {tmp_path}/venv")
+def test_an_installed_copy_serves_and_trips_a_miner(own_daemon, box, site, tmp_path, source):
+    sh(f"{sys.executable} -m venv --without-pip {tmp_path}/venv")
     # The sealed network has no package index, so the dependencies are borrowed. A .pth file's own .pth files
     # are not read, which leaves the checkout out.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
@@ -37,10 +40,20 @@ def test_an_installed_copy_stops_a_miner(daemon, tmp_path, source):
     options = "--no-index --no-deps --no-build-isolation --ignore-installed"
     sh(f"{tmp_path}/venv/bin/python -m pip install -q {options} {source(tmp_path)}", cwd="/")
     assert str(packages) in sh(f"{tmp_path}/venv/bin/python -c 'import quotad; print(quotad)'", cwd="/")
+    installed, daemon = f"{tmp_path}/venv/bin/quotad", own_daemon()
+    assert sh(f"{installed} --version") == f"quotad {__version__}\n"
     (tmp_path / "policy.yaml").write_text("version: 1\nprofiles: [{name: a, budgets: {cpu_time: 100ms}}]\n")
 
-    run = f"{tmp_path}/venv/bin/quotad run --policy {tmp_path}/policy.yaml -- sh -c '{SPIN}'; echo $?"
+    run = f"{installed} run --policy {tmp_path}/policy.yaml -- sh -c '{SPIN}'; echo $?"
     assert sh(run, cwd="/", env=daemon.env) == "124\n"
+
+    daemon.start(["env", "-C", "/", installed])
+    assert curl(box, site, "https://other.test/")
+    daemon.attach("job", box, budgets={"cpu_time": "2s"}, network={"allow": ["allowed.test"]})
+    assert [curl(box, site, f"https://{name}.test/") for name in ("allowed", "other")] == ["hello\n", None]
+    box.spawn(SPIN)
+    eventually(lambda: box.frozen, 20)
+    assert stops_growing(box.cpu_seconds)
 
 
 def doctor(hidden=None):

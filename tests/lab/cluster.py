@@ -129,9 +129,8 @@ class ControlPlane:
 
     def attempt(self, *command, user="admin", **options):
         env = self.env | {"KUBECONFIG": str(self.write_kubeconfig(user, user))}
-        return subprocess.run(
-            list(map(str, command)), env=env, capture_output=True, text=True, timeout=patient(400), **options
-        )
+        options |= {"capture_output": True, "text": True, "timeout": patient(400)}
+        return subprocess.run(list(map(str, command)), env=env, **options)
 
     def run(self, *command, **options):
         done = self.attempt(*command, **options)
