@@ -1,6 +1,6 @@
 # Each target installs what it needs, Python 3.15 included. Those that use the kernel run under sudo.
 BIN := .venv/bin
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo) env PATH="$$PATH:/usr/sbin" PLAYWRIGHT_BROWSERS_PATH=$(CURDIR)/.cache/browsers \
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo) env PATH="$$PATH:/usr/sbin" PLAYWRIGHT_BROWSERS_PATH="$(CURDIR)/.cache/browsers" \
 	$(if $(filter 0,$(shell id -u)),,PYTHONDONTWRITEBYTECODE=1) VM_ACCEL=$(VM_ACCEL) VM_KERNEL=$(VM_KERNEL)
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider --durations 10
 IN_VM := $(BIN)/python -m tests.lab.vm
@@ -66,7 +66,7 @@ install:
 # All that the tests need beyond the virtual environment. Ubuntu packages no Chromium but a snap.
 set-up: .venv/ready .cache/counterparts/ready .cache/oldest-python/ready
 	@scripts/install-packages vm test
-	@command -v chromium >/dev/null || $(SUDO) $(BIN)/playwright install --with-deps --only-shell chromium
+	@[ -x /usr/bin/chromium ] || [ -d .cache/browsers ] || $(SUDO) $(BIN)/playwright install --with-deps --only-shell chromium
 	@$(SUDO) $(BIN)/python -c 'from tests.lab.vm import unpacked_kernel; unpacked_kernel()'
 
 .cache/%/ready: locks/conda.json

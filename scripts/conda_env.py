@@ -17,7 +17,13 @@ PLATFORM = str(rattler.Subdir.current())
 ENVIRONMENTS = {
     "python": [f"python={(CHECKOUT / '.python-version').read_text().strip()}"],
     "rust": ["rust"],
-    "counterparts": ["vault", "etcd", "coredns", "kubernetes-server", "kubernetes-helm", "nodejs=26"],
+    "counterparts": [
+        "vault",
+        "etcd",
+        "coredns",
+        "nodejs=26",
+        *(f"kubernetes-{each}" for each in ("server", "client", "helm")),
+    ],
     # For the files that run on a Python that is not quotad's.
     "oldest-python": ["python=3.9"],
 }

@@ -27,7 +27,7 @@ class Issuer(Service):
     """The kinds of credential that it revokes."""
 
     def prepare(self) -> None:
-        """Called as the daemon starts, so that a revocation has nothing left to load."""
+        """Called as the daemon starts, so that a revocation has nothing left to import."""
 
     @abstractmethod
     async def admit(self, kind: str, value: str) -> Kept:

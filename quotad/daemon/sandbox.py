@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from quotad.core.breaker import Hold
 from quotad.core.signals import Window
@@ -20,8 +20,8 @@ from quotad.policy.schema import Profile
 from quotad.policy.units import describe
 from quotad.store.sandbox_record import SandboxRecord
 
-if TYPE_CHECKING:
-    from quotad.daemon.held import Held
+# Only for annotations, as that module imports this one.
+lazy from quotad.daemon.held import Held
 
 SandboxState = Literal["running", "paused", "exited"]
 

@@ -127,6 +127,8 @@ class Daemon:
         executor = Executor(gate, self.enforcer, self.metrics, settings.approval_deadline)
         Asking(network, gate, executor, self.economy.spending)
 
+        # Sessions can trip from here on.
+        finish_lazy_imports()
         if fault := corruption.fault(settings.state_dir):
             adoption.hold_the_forgotten(self.enforcer, self.custody, fault)
         elif self._pager.is_open("store_corrupt"):
@@ -163,13 +165,14 @@ class Daemon:
             health.more_faults.append(cluster.faults)
             health.more_warnings.append(cluster.warnings)
             await cluster.start()
+        # Again, for what the page and the cluster have brought in.
+        finish_lazy_imports()
         if settings.metrics_listen:
             await health.listen(*settings.metrics_listen)
         listener.listen(1024)
         spawn(api.serve(listener))
         spawn(self._drills.keep_schedule())
         self.audit.record("started", adopted=len(network.index.by_id), policy_sha256=policy.sha256)
-        finish_lazy_imports()
         # What exists by now lives for ever, and a collection that walked it would delay a trip.
         gc.collect()
         gc.freeze()

@@ -231,21 +231,22 @@ def edge_chains(endpoints: Iterable[EdgeEndpoint], upstreams: Iterable[tuple[Add
 
 def _sets(metadata: frozenset[Address]) -> Iterator[str]:
     for version, private in ((4, addresses.PRIVATE_V4), (6, addresses.PRIVATE_V6)):
-        address = f"ipv{version}_addr"
+        # Not `type ipv4_addr`: as libnftables 1.1.2 and later write that, it crashes any older `nft` on the node.
+        address = f"typeof {FAMILIES[version]} saddr"
         own_metadata = sorted(str(each) for each in metadata if each.version == version)
         closed: list[Any] = [*private, *map(ip_network, own_metadata)]
         ranges = _set(collapse_addresses(closed))
-        yield f"set private{version} {{ type {address}; flags interval; elements = {ranges} }}"
-        yield f"set metadata{version} {{ type {address}; elements = {_set(own_metadata)} }}"
-        yield f"set held{version} {{ type {address}; }}"
+        yield f"set private{version} {{ {address}; flags interval; elements = {ranges} }}"
+        yield f"set metadata{version} {{ {address}; elements = {_set(own_metadata)} }}"
+        yield f"set held{version} {{ {address}; }}"
         yield f"set tags{version} {{ typeof meta priority; }}"
         yield f"map sources{version} {{ typeof meta priority : {FAMILIES[version]} saddr; }}"
-        yield from (f"map {name}{version} {{ type {address} : verdict; }}" for name in ("from", "to", "nat"))
+        yield from (f"map {name}{version} {{ {address} : verdict; }}" for name in ("from", "to", "nat"))
         for name in ("denial_rate", "edge_rate"):
-            yield f"set {name}{version} {{ type {address}; flags dynamic, timeout; timeout 10s; size 65535; }}"
+            yield f"set {name}{version} {{ {address}; flags dynamic, timeout; timeout 10s; size 65535; }}"
         for direction in DENIAL_KEYS:
-            yield f"set unlisted_{direction}{version} {{ type {address}; flags dynamic; counter; size 65535; }}"
-            key = f"{address} . {address} . inet_proto . inet_service"
+            yield f"set unlisted_{direction}{version} {{ {address}; flags dynamic; counter; size 65535; }}"
+            key = f"ipv{version}_addr . ipv{version}_addr . inet_proto . inet_service"
             yield f"set denied_{direction}{version} {{ type {key}; flags dynamic; counter; size 4096; }}"
 
 

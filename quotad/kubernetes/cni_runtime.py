@@ -24,7 +24,8 @@ _START = (
 )
 _LIST_MODULES = (
     f"import sys; sys.path.append(sys.argv[1]); {_START}; print(json.dumps("
-    "[getattr(each, key, None) for each in list(sys.modules.values()) for key in ('__file__', '__cached__')]))"
+    "[path for each in list(sys.modules.values()) if getattr(each, '__file__', None) "
+    "for path in (each.__file__, each.__spec__.cached)]))"
 )
 
 

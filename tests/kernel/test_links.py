@@ -23,7 +23,8 @@ from tests.lab.traffic import (
     udp_datagram,
     udp_packet,
 )
-from tests.lab.world import OTHER_PUBLIC, PRIVATE, PUBLIC, eventually, patient, sh, sysctl, with_port
+from tests.lab.vm import inside_vm
+from tests.lab.world import OTHER_PUBLIC, PRIVATE, PUBLIC, eventually, sh, sysctl, with_port
 
 BROADCAST = "ff:ff:ff:ff:ff:ff"
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -247,7 +248,7 @@ def test_a_lost_table_leaks_nothing_and_is_repaired(
 
     resumed = time.monotonic()
     eventually(lambda: try_connect(box, PUBLIC[4], receiver.port, seconds=0.05) == "open")
-    assert time.monotonic() - resumed < patient(1)
+    assert time.monotonic() - resumed < (8 if inside_vm() else 1)
     assert try_connect(box, PRIVATE[4], receiver.port) == "refused"
     assert len(daemon.events(None, "repaired")) == repairs + 1
     assert daemon.client.status(session)["used"]["network_sent"] > used

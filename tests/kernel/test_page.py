@@ -50,8 +50,8 @@ def site(world):
 @pytest.fixture(scope="module")
 def browser(world):
     with sync_playwright() as playwright:
-        # With none on PATH, as on Ubuntu, this is the one that the Makefile has Playwright fetch.
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        # Where there is none, as on Ubuntu, this is the one that the Makefile has Playwright fetch.
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium", path="/usr/bin"))
 
 
 def log_in(browser, port, token=TOKEN):

@@ -164,6 +164,11 @@ def test_a_pod_leaks_nothing_from_its_first_instruction_and_others_are_untouched
         pod.delete()
 
 
+def test_the_nodes_own_nft_can_read_what_the_images_wrote(cluster):
+    """kube-proxy and Calico run `nft`, which is often older than the image's library."""
+    assert cluster.node.sh("nft list ruleset > /scratch/rules && grep -c 'table inet quotad' /scratch/rules") == "1"
+
+
 def cpu_of(cluster, pod):
     cgroup = cluster.node.cgroup_of(pod)
     return lambda: cluster.node.sh(f"head -1 {cgroup}/cpu.stat")

@@ -253,6 +253,7 @@ def test_with_the_daemon_down_selected_pods_wait_and_others_start(plane, new_pod
     assert "the pod waits for it" in new_pod("waits", node=node).start()
     assert reaches(started(new_pod("goes", "other", node=node)), receiver) == [True, True]
 
+    assert list(node.bin.glob("quotad-*/lib/*/http/__pycache__/client.*.pyc")), "each pod would pay for compiling it"
     hide = f"mount -t tmpfs none {Path(sys.executable).resolve().parents[1]} && mount -t tmpfs none /usr"
     bare = f"{hide} && echo '{{}}' | CNI_COMMAND=VERSION {node.bin}/quotad"
     assert "1.0.0" in json.loads(subprocess.check_output(["unshare", "-m", "sh", "-c", bare]))["supportedVersions"]

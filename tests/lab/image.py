@@ -19,7 +19,7 @@ CACHE = CHECKOUT / ".cache" / "image"
 DISK = CACHE / "containerd.img"
 BUILT_FROM = CACHE / "built-from"
 # What the Dockerfile copies before its first step, and before its second.
-FIRST_LAYER = re.findall(r"^COPY (\S{2,}) ", (CHECKOUT / "Dockerfile").read_text(), re.MULTILINE)
+FIRST_LAYER = " ".join(re.findall(r"^COPY (\S\S.*) ", (CHECKOUT / "Dockerfile").read_text(), re.MULTILINE)).split()
 SOURCE = re.findall(r"^!(.+)", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE)
 IMAGE, BUSYBOX = "localhost/quotad:test", "localhost/busybox:test"
 

@@ -106,7 +106,10 @@ def test_isolate_cuts_the_network_and_leaves_a_trickle_of_cpu(daemon, session, b
 
     assert [step["result"] for step in daemon.wait_for_trip(session)["steps"]] == ["done", "done"]
 
-    assert 0 < cores_used(box) < 0.03
+    # A throttled cgroup first pays off what it overran by, which can take longer than any fixed wait.
+    throttled_at = box.cpu_seconds()
+    eventually(lambda: box.cpu_seconds() > throttled_at, 30)
+    assert cores_used(box) < 0.03
     assert not box.frozen
     assert try_connect(box, PUBLIC[4], receiver.port, seconds=0.05) == "silent"
     daemon.client.override(session, "budgets.cpu_time", "1h", ttl="1h", reason="a test")

@@ -19,8 +19,10 @@ POLICY = {"name": "a", "limits": {"memory": "64Mi"}, "network": {"allow": [PUBLI
 
 
 def install():
-    """The units hide /home and the temporary folders, where the checkout may be."""
-    sh(f"{sys.executable} -m venv --without-pip {PREFIX}; mkdir {PREFIX}/code {PREFIX}/needs")
+    """The units hide /home and the temporary folders, where the checkout and its Python may be."""
+    python = Path(sys.executable).resolve()
+    sh(f"mkdir -p {PREFIX}-python; mount --bind {python.parents[1]} {PREFIX}-python")
+    sh(f"{PREFIX}-python/bin/{python.name} -m venv --clear --without-pip {PREFIX}; mkdir {PREFIX}/code {PREFIX}/needs")
     sh(f"mount --bind {CHECKOUT} {PREFIX}/code; mount --bind {sysconfig.get_path('purelib')} {PREFIX}/needs")
     (next(PREFIX.glob("lib/*/site-packages")) / "quotad.pth").write_text(f"{PREFIX}/code\n{PREFIX}/needs\n")
     (PREFIX / "bin/quotad").write_text(f"#!{PREFIX}/bin/python\n" + Path(QUOTAD).read_text())
