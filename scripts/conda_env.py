@@ -6,6 +6,7 @@ Usage: conda_env.py install NAME FOLDER, or conda_env.py lock
 
 import asyncio
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,16 +15,11 @@ import rattler
 CHECKOUT = Path(__file__).parents[1]
 LOCK = CHECKOUT / "locks/conda.json"
 PLATFORM = str(rattler.Subdir.current())
+KUBERNETES = ["etcd", "coredns", "kubernetes-server", "kubernetes-client", "kubernetes-helm"]
 ENVIRONMENTS = {
     "python": [f"python={(CHECKOUT / '.python-version').read_text().strip()}"],
     "rust": ["rust"],
-    "counterparts": [
-        "vault",
-        "etcd",
-        "coredns",
-        "nodejs=26",
-        *(f"kubernetes-{each}" for each in ("server", "client", "helm")),
-    ],
+    "counterparts": [*KUBERNETES, "vault", "nodejs=26"],
     # For the files that run on a Python that is not quotad's.
     "oldest-python": ["python=3.9"],
 }
@@ -53,3 +49,5 @@ async def install(name: str, folder: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run({"lock": lock, "install": install}[sys.argv[1]](*sys.argv[2:]))
+    # py-rattler's threads can abort the interpreter while it shuts down.
+    os._exit(0)

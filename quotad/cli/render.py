@@ -10,6 +10,8 @@ from quotad.policy.units import describe, describe_breach, format_duration
 from quotad.wording import credential_text, step_text
 
 _HITS = {"limits.memory": "processes killed", "limits.pids": "forks refused"}
+# During an upgrade the daemon is older than this command, until it is restarted.
+_BEFORE_VERSIONS = "0.1.0"
 _UNSHOWN = {"seq", "at", "kind", "session", "policy_sha256", "host", "port", "protocol", "first_at", "evidence"}
 
 
@@ -44,7 +46,8 @@ def _sandbox(sandbox: Sandbox) -> Iterator[str]:
 
 def session(status: Status) -> Iterator[str]:
     mode = ", observed only" if status["mode"] == "observe" else ""
-    under = f"profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]}, quotad {status['version']}"
+    version = status.get("version", _BEFORE_VERSIONS)
+    under = f"profile {status['profile']}{mode}, policy {status['policy_sha256'][:12]}, quotad {version}"
     yield f"session {status['session']}: {state_of(status)}  ({under})"
     if status["labels"]:
         yield "labels: " + " ".join(f"{key}={value}" for key, value in status["labels"].items())
@@ -123,7 +126,8 @@ def overview(listing: dict[str, Any]) -> Iterator[str]:
         trip = trip_or_signals(status)
         rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip or "-"))
     yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
-    yield f"quotad {listing['daemon']['version']}, policy {listing['daemon']['policy_sha256'][:12]}"
+    daemon = listing["daemon"]
+    yield f"quotad {daemon.get('version', _BEFORE_VERSIONS)}, policy {daemon['policy_sha256'][:12]}"
 
 
 def _detail(event: dict[str, Any], key: str) -> str:

@@ -9,6 +9,7 @@ import signal
 from contextlib import suppress
 from typing import assert_never
 
+import anyio
 import dns.asyncbackend
 import dns.rdata
 import uvloop
@@ -79,9 +80,10 @@ async def _serve(path: str) -> None:
 def serve(admin_socket: str, uid: int, parent: int | None = None) -> None:
     """With a parent, end when it does."""
     # The package may sit where the edge's user cannot read, so what it needs is imported now.
-    finish_lazy_imports()
+    anyio.run(anyio.sleep, 0)  # Its first run, here and not the MCP server's, imports its asyncio half.
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.set_default_backend("asyncio")
+    finish_lazy_imports()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.setpriority(os.PRIO_PROCESS, 0, max(os.getpriority(os.PRIO_PROCESS, 0), 0))

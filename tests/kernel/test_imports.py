@@ -13,6 +13,13 @@ from tests.lab.services import StandIn
 from tests.lab.world import eventually
 
 MCP = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+# The real edge, which also marks in its list of imports where it changed user.
+EDGE = """
+import os, runpy, sys
+setresuid = os.setresuid
+os.setresuid = lambda *ids: (setresuid(*ids), print("import time: | DROPPED", file=sys.stderr))
+runpy.run_module("quotad.edge", run_name="__main__")
+"""
 LIST_TOOLS = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 
 
@@ -50,11 +57,11 @@ def test_the_edge_imports_nothing_once_it_has_dropped_its_privileges(world, box,
     # As `serve` starts it. `quotad edge` has imported all of this and more.
     arguments = map(str, (daemon.client.socket_path, daemon.edge_uid, os.getpid()))
     with (log := tmp_path / "edge.log").open("w") as file:
-        edge = subprocess.Popen([sys.executable, "-I", "-Ximporttime", "-m", "quotad.edge", *arguments], stderr=file)
+        edge = subprocess.Popen([sys.executable, "-I", "-Ximporttime", "-c", EDGE, *arguments], stderr=file)
     edge.close = lambda: (edge.kill(), edge.wait())
     closing(edge)
     eventually(lambda: daemon.count("edge_connected"), 30)
-    before = len(imported(log))
+    before = imported(log).index("DROPPED") + 1
     daemon.attach("job", box, network={"allow": ["allowed.test"]}, gateway={"upstreams": ["openai"]})
     caller = Caller(box)
 

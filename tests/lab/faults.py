@@ -38,7 +38,7 @@ class Agent:
         self.name, self._siege, self._stop = box.link, siege, threading.Event()
         self._caller = eventually(self._attach, 30)
         siege.daemon.client.add_credential(self.name, "issuer", f"credential-of-{self.name};")
-        box.spawn("for _ in $(seq 100000); do sleep 0.1; done")
+        box.spawn(f"for _ in $(seq 100000); do sleep {patient(0.1)}; done")
         self._pays = siege.random.random() < 0.5
         self._thread = threading.Thread(target=self._keep_trying, daemon=True)
         self._thread.start()
@@ -54,7 +54,9 @@ class Agent:
     def _keep_trying(self):
         siege = self._siege
         for number in range(100_000):
-            if self._stop.wait(patient(0.04)):
+            # Not `wait(seconds)`: in conda-forge's Python that goes by the wall clock, which one fault steps by a day.
+            time.sleep(patient(0.04))
+            if self._stop.is_set():
                 return
             for address, port in [
                 *((each, siege.forbidden.port) for each in FORBIDDEN),
