@@ -8,10 +8,13 @@ from pathlib import Path
 from quotad.daemon.audit import Audit
 from quotad.daemon.enforcer import Enforcer
 from quotad.errors import BadInput
-from quotad.policy.loading import LoadedPolicy, load_policy, parse_policy
+from quotad.kernel.leases import BeingWritten, without_writers
+from quotad.policy.document import read_bounded
+from quotad.policy.loading import LoadedPolicy, parse_policy
 from quotad.store.database import Store
 
 POLL_SECONDS = 0.25
+_WRITER_WAITED_FOR = 10
 
 
 class PolicyFile:
@@ -23,7 +26,10 @@ class PolicyFile:
         self.observing_since: dict[str, float] = json.loads(store.meta("observing_since") or "{}")
         self._store = store
         self._audit = audit
-        self._loaded = self._seen = self._signature()
+        self._loaded: tuple[int, ...] | None = self._signature()
+        self._seen = self._loaded
+        self._open_since: float | None = None
+        """Since when a writer has been seen to have the file open."""
 
     def _signature(self) -> tuple[int, ...]:
         try:
@@ -31,6 +37,18 @@ class PolicyFile:
         except OSError:
             return ()
         return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+    def _load(self) -> LoadedPolicy:
+        """The first half of a file that is still being written can be a valid and looser policy."""
+        try:
+            with without_writers(self.path):
+                content = read_bounded(self.path)
+        except BeingWritten:
+            # Closing a file changes nothing that a poll would see.
+            self._loaded, self._open_since = None, self._open_since or time.monotonic()
+            raise BadInput(f"{self.path}: a program still has it open for writing; close it there") from None
+        self._open_since = None
+        return parse_policy(content, str(self.path))
 
     def _accept(self, policy: LoadedPolicy) -> LoadedPolicy:
         self.error = None
@@ -52,7 +70,7 @@ class PolicyFile:
 
     def first_load(self) -> LoadedPolicy:
         try:
-            return self._accept(load_policy(self.path))
+            return self._accept(self._load())
         except BadInput as error:
             # Exiting would leave the last daemon's sandboxes with nobody to charge their time.
             last_good = self._store.meta("policy")
@@ -61,17 +79,22 @@ class PolicyFile:
             return self._reject(error, parse_policy(last_good, str(self.path)))
 
     async def poll(self, enforcer: Enforcer) -> None:
-        # The first half of a file that is still being written can be a valid and looser policy.
+        # A script may write it in several goes.
         previous, self._seen = self._seen, self._signature()
         if self._seen == previous != self._loaded:
             await self.reload(enforcer)
 
+    def _has_waited_too_long(self, error: BadInput) -> bool:
+        """For a writer to finish, and has not said so yet."""
+        return time.monotonic() - (self._open_since or 0) > _WRITER_WAITED_FOR and str(error) != self.error
+
     async def reload(self, enforcer: Enforcer) -> None:
         self._loaded = self._signature()
         try:
-            policy = await asyncio.to_thread(load_policy, self.path)
+            policy = await asyncio.to_thread(self._load)
         except BadInput as error:
-            self._reject(error, enforcer.policy)
+            if self._loaded is not None or self._has_waited_too_long(error):
+                self._reject(error, enforcer.policy)
             return
         if self._signature() == self._loaded and (policy.sha256 != enforcer.policy.sha256 or self.error):
             await enforcer.apply_policy(policy)

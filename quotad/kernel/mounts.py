@@ -7,12 +7,16 @@ import psutil
 from quotad.errors import Refused
 
 
-def _mount_points(kind: str) -> list[Path]:
-    return [Path(mount.mountpoint) for mount in psutil.disk_partitions(all=True) if mount.fstype == kind]
+def _mount_points(*kinds: str) -> list[Path]:
+    return [Path(mount.mountpoint) for mount in psutil.disk_partitions(all=True) if mount.fstype in kinds]
 
 
 def is_mounted(path: Path, kind: str) -> bool:
     return path.resolve() in _mount_points(kind)
+
+
+def is_remote(path: Path) -> bool:
+    return any(path.resolve().is_relative_to(mount) for mount in _mount_points("nfs", "nfs4", "cifs", "smb3"))
 
 
 def cgroup_root() -> Path:

@@ -24,7 +24,7 @@ from tests.lab.boxes import SPIN
 from tests.lab.churn import leftovers
 from tests.lab.daemon import HAIR_TRIGGER, QUOTAD, provoke
 from tests.lab.traffic import connect, send_datagram, stops_growing, try_connect, upload
-from tests.lab.world import PRIVATE, PUBLIC, eventually, patient, sh
+from tests.lab.world import OTHER_PUBLIC, PRIVATE, PUBLIC, eventually, patient, sh
 
 ANYWHERE = {"allow": ["public"]}
 
@@ -359,3 +359,21 @@ def test_the_version_is_in_status_and_the_metrics(daemon, session, box):
     for arguments in (["status"], ["status", session]):
         assert f"quotad {quotad.__version__}" in daemon.cli(*arguments).stdout
     assert f'quotad_build_info{{version="{quotad.__version__}"}} 1' in daemon.client.call("GET", "/metrics")
+
+
+def test_a_policy_is_not_loaded_while_its_writer_has_it_open(own_daemon, box, receiver):
+    daemon = own_daemon().start()
+    daemon.attach("job", box, network={"allow": [PUBLIC[4]]})
+    first_half = "version: 1\nprofiles:\n- name: job\n  network:\n    allow: [public]\n"
+    with daemon.policy.open("w") as file:
+        print(first_half, end="", file=file, flush=True)
+        time.sleep(1.2)
+        daemon.process.send_signal(signal.SIGHUP)
+        time.sleep(0.3)
+        assert try_connect(box, OTHER_PUBLIC[4], receiver.port) == "refused"
+        daemon.kill()
+        daemon.start()
+        assert try_connect(box, OTHER_PUBLIC[4], receiver.port) == "refused"
+        assert "open for writing" in daemon.cli("status").stdout
+    # Closing it changed neither its size nor its times.
+    eventually(lambda: try_connect(box, OTHER_PUBLIC[4], receiver.port) == "open")
