@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from quotad.alerts.receiver import Receiver
-from quotad.core.incidents import Alert, Incident
+from quotad.core.incidents import SEVERITIES, Alert, Incident
 from quotad.daemon.tasks import spawn
 from quotad.errors import NotFound
 from quotad.outbound.retrying import RETRY_REJECTED_AFTER, Rejected, Undelivered
@@ -205,6 +205,8 @@ class Pager:
 
     async def _deliver(self, incident: Incident, name: str, resolved: bool) -> bool:
         receiver = self.receivers[name]
+        # A page goes ahead of warnings, and any news ahead of what is over.
+        urgency = -1 if resolved else SEVERITIES.index(incident.alert.severity)
 
         async def attempt() -> str:
             digest = receiver.digest(incident)
@@ -218,7 +220,7 @@ class Pager:
         self._store.commit()
         for tries in range(_TRIES_IF_REJECTED):
             try:
-                incident.told[name] = await self.lanes[name].until_taken(attempt)
+                incident.told[name] = await self.lanes[name].until_taken(attempt, urgency)
             except Rejected as error:
                 if not tries:
                     self.on_rejection(name, incident, str(error))

@@ -1,8 +1,11 @@
 """Trying until an outside system has taken a message."""
 
 import asyncio
+import heapq
+import itertools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import tenacity
 
@@ -32,6 +35,35 @@ class Rejected(Undelivered):
         self.for_good = for_good
 
 
+class _Turns:
+    """A semaphore that lets the most urgent waiter in first, and equally urgent ones in the order they came."""
+
+    def __init__(self, width: int) -> None:
+        self._free = width
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._order = itertools.count()
+
+    @asynccontextmanager
+    async def take(self, urgency: int) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (-urgency, next(self._order), turn))
+        self._hand_out()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._free += 1
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._free and self._waiting:
+            *_, turn = heapq.heappop(self._waiting)
+            if not turn.cancelled():
+                self._free -= 1
+                turn.set_result(None)
+
+
 class Lane:
     """The way to one outside system. Each has its own, so a dead one holds up no other.
 
@@ -40,12 +72,12 @@ class Lane:
 
     def __init__(self, width: int = 8, gap: float = 0) -> None:
         self.failure: str | None = None
-        self._turn = asyncio.Semaphore(width)
+        self._turns = _Turns(width)
         self._gap = gap
         self._closed_until = 0.0
 
-    async def once[Result](self, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        async with self._turn:
+    async def once[Result](self, attempt: Callable[[], Awaitable[Result]], urgency: int = 0) -> Result:
+        async with self._turns.take(urgency):
             while (wait := self._closed_until - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             pause = self._gap
@@ -60,10 +92,10 @@ class Lane:
         self.failure = None
         return result
 
-    async def until_taken[Result](self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def until_taken[Result](self, attempt: Callable[[], Awaitable[Result]], urgency: int = 0) -> Result:
         """Raises only Rejected."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
             wait=tenacity.wait_exponential(multiplier=0.25, max=_LONGEST_WAIT) + tenacity.wait_random(0, 0.25),
         )
-        return await retrying(self.once, attempt)
+        return await retrying(self.once, attempt, urgency)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tests.lab.boxes import Sleepers
 from tests.lab.daemon import HAIR_TRIGGER
 from tests.lab.receivers import ROUTING_KEY, Owner, Slack
 from tests.lab.services import StandIn, free_port
+from tests.lab.traffic import settle
 from tests.lab.world import eventually, sh
 
 
@@ -185,3 +187,24 @@ main()"""
         ),
         10,
     )
+
+
+def test_a_page_does_not_wait_behind_warnings(own_daemon, new_box, owner):
+    daemon, box, answering = own_daemon(receivers={"owner": owner.settings}).start(), new_box(), threading.Semaphore(0)
+    daemon.attach("miner", box, **HAIR_TRIGGER)
+    owner.answer = lambda request: answering.acquire(timeout=60) and owner.receive(request)
+    daemon.define("near", budgets={"wall_time": "1m"}, breaker={"warn_at": "0.1%"})
+    for number in range(20):
+        daemon.client.attach(f"near-{number}", profile="near", **new_box().target)
+    eventually(lambda: daemon.count("warning") == 20)
+    daemon.trip("miner", box)
+    settle()
+    in_flight = len(owner.requests)
+
+    answering.release()
+
+    eventually(lambda: len(owner.requests) > in_flight)
+    answering.release(100)
+    assert in_flight < 20
+    assert owner.requests[in_flight].json["type"] == "trip.firing"
+    eventually(lambda: len(owner.data("budget.firing")) == 20)
