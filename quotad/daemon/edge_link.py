@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from quotad.daemon import logs
 from quotad.daemon.settings import Settings
 from quotad.edge import protocol
+from quotad.errors import Refused
 from quotad.kernel.ruleset import EdgeEndpoint
 from quotad.policy.addresses import Address
 from quotad.policy.schema import Profile
@@ -129,7 +130,7 @@ class EdgeLink:
                 return
             self._writer = writer
             try:
-                with suppress(ConnectionError, ValueError, IndexError):
+                with suppress(ConnectionError, ValueError, IndexError, Refused):
                     await on_change(await self._greet(reader))
                     self.ready.set()
                     await self._read(reader)
@@ -149,6 +150,7 @@ class EdgeLink:
     async def _greet(self, reader: asyncio.StreamReader) -> list[EdgeEndpoint]:
         self.send(
             protocol.Welcome(
+                version=protocol.VERSION,
                 listen=list(self.addresses),
                 resolvers=self._settings.resolvers,
                 extra_metadata=self._settings.extra_metadata_addresses,
@@ -161,7 +163,8 @@ class EdgeLink:
             self._send_policy(digest)
         for _, line in self._sandboxes.values():
             self._write(line)
-        listening = protocol.Listening.model_validate_json(await reader.readline())
+        protocol.check_version(greeting := await reader.readline())
+        listening = protocol.Listening.model_validate_json(greeting)
         self._handlers[protocol.Listening](listening)
         return [EdgeEndpoint(address, *ports) for address, ports in zip(self.addresses, listening.ports, strict=True)]
 

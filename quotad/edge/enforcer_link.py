@@ -28,7 +28,8 @@ class EnforcerLink:
 
     def connect(self, writer: asyncio.StreamWriter, ports: list[protocol.Ports]) -> None:
         self._writer = writer
-        self.send(protocol.Listening(ports=ports, in_flight=list(self._in_flight), settled=list(self._settled)))
+        in_flight, settled = list(self._in_flight), list(self._settled)
+        self.send(protocol.Listening(version=protocol.VERSION, ports=ports, in_flight=in_flight, settled=settled))
         self._connected.set()
 
     def disconnect(self) -> None:

@@ -62,7 +62,12 @@ class Edge:
     async def follow(self, path: str) -> None:
         reader, writer = await asyncio.open_unix_connection(path, limit=protocol.MAX_LINE)
         try:
+            greeted = False
             while (line := await reader.readline()).endswith(b"\n"):
+                if not greeted:
+                    # On a mismatch the edge exits, and its supervisor starts the version that is now installed.
+                    protocol.check_version(line)
+                    greeted = True
                 await self._take(protocol.TO_EDGE.validate_json(line), writer)
         finally:
             self._enforcer.disconnect()

@@ -18,10 +18,13 @@ from pydantic import (
     TypeAdapter,
 )
 
+from quotad.errors import Refused
 from quotad.gateway.refusals import Code, Refusal
 from quotad.policy.base import IpAddress
 from quotad.policy.rules import Verdict
 
+# Raise it with any change that the other end could misread. The two processes can be upgraded apart.
+VERSION = 1
 HOST = "quotad.internal"
 MAX_LINE = 16 << 20
 MAX_PROPOSAL = 64 << 10
@@ -54,7 +57,21 @@ class Message(BaseModel):
         return self.__pydantic_serializer__.to_json(self) + b"\n"
 
 
-class Welcome(Message):
+class Greeting(Message):
+    """Each end's first line. Its version is read before anything else in it."""
+
+    version: int = 1
+
+
+def check_version(greeting: bytes) -> None:
+    if (theirs := Greeting.model_validate_json(greeting).version) != VERSION:
+        versions = " and ".join(map(str, sorted((theirs, VERSION))))
+        raise Refused(
+            f"the enforcer and the edge speak versions {versions} of their protocol; restart whichever is older"
+        )
+
+
+class Welcome(Greeting):
     kind: Literal["welcome"] = "welcome"
     listen: list[IpAddress]
     resolvers: list[IpAddress]
@@ -181,7 +198,7 @@ class Settle(Message):
     outcome: Literal["done", "failed", "unsent"] = "done"
 
 
-class Listening(Message):
+class Listening(Greeting):
     ports: list[Ports]
     """For each address in the welcome: DNS over UDP, DNS over TCP, the relay, and HTTP."""
     in_flight: list[_Id]

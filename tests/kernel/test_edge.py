@@ -3,6 +3,7 @@
 import random
 import socket
 import subprocess
+import sys
 import time
 
 import dns.message
@@ -138,3 +139,16 @@ def test_an_edge_of_its_own_outlives_the_enforcer(own_daemon, box, site, closing
             assert curl(box, site, "https://allowed.test/") == "hello\n"
         finally:
             edge.kill()
+
+
+OTHER_VERSION = "from quotad.edge import protocol; protocol.VERSION += 1; from quotad.__main__ import main; main()"
+
+
+def test_an_edge_of_another_protocol_version_exits_and_is_not_trusted(own_daemon, box):
+    daemon = own_daemon(start_edge=False).start()
+    edge = subprocess.run(
+        [sys.executable, "-c", OTHER_VERSION, "edge"], env=daemon.env, capture_output=True, text=True, timeout=60
+    )
+    assert (edge.returncode, "restart whichever is older" in edge.stderr) == (1, True)
+    with pytest.raises(Refused, match="the edge is not running"):
+        daemon.attach("job", box, network=ALLOWED)
