@@ -21,6 +21,7 @@ from quotad.gateway.refusals import Refusal
 from quotad.policy.rules import Ruling
 
 _ONE_CALL = {"tool_calls": Decimal(1)}
+_NO_CALL = {"tool_calls": Decimal(0)}
 
 
 def _told(proposal: Proposal) -> dict[str, Any]:
@@ -76,23 +77,34 @@ class Asking:
         subject = hashlib.sha256(call).hexdigest()[:24]
         if ruling.verdict == "block" and not profile.observes:
             raise Refusal("not_allowed", f"the policy blocks this: {ruling.reason}")
+        step = None if asked.tool in profile.signals.loop.polling_tools else subject
+        order = Order(asked.id, asked.sandbox, _ONE_CALL, Fingerprint(step=step))
         if ruling.verdict == "escalate" and not profile.observes:
             if len(call) > protocol.MAX_PROPOSAL:
                 raise Refusal("too_large", "this needs a person, and is too long to show one; make it smaller")
-            await self._need_a_person(asked, session, ruling, subject)
-        step = None if asked.tool in profile.signals.loop.polling_tools else subject
-        await self._spending.admit(Order(asked.id, asked.sandbox, _ONE_CALL, Fingerprint(step=step)))
-        self._spending.settle(asked.id, {})
+            await self._admit_if_approved(asked, session, ruling, subject, order)
+        else:
+            await self._spending.admit(order)
+            self._spending.settle(order.call, {})
         return {"allowed": True}
 
-    async def _need_a_person(self, asked: protocol.UseTool, session: Session, ruling: Ruling, subject: str) -> None:
-        """Returns only if one has approved this very call, and that is now used up."""
+    async def _admit_if_approved(
+        self, asked: protocol.UseTool, session: Session, ruling: Ruling, subject: str, order: Order
+    ) -> None:
+        """Returns only if a person has approved this very call, and that is now used up."""
         gate = self._gate
         proposal: Proposal | None = await gate.use(gate.book.open_about, session.id, subject)
         if proposal and proposal.state == "granted":
-            if spent := await self._executor.spend(proposal, 0):
-                await gate.move(spent, "done", outcome="the hook let it through")
-                return
+            # The budget is asked first: its reservation can be given back, and an approval cannot.
+            await self._spending.admit(order)
+            try:
+                if spent := await self._executor.spend(proposal, 0):
+                    await gate.move(spent, "done", outcome="the hook let it through")
+                    self._spending.settle(order.call, {})
+                    return
+            finally:
+                # This does nothing to a call that is settled.
+                self._spending.settle(order.call, _NO_CALL, failed=True)
             proposal = None
         parameters = asked.model_dump(include=set(protocol.ToolForm.model_fields))
         proposal = proposal or await gate.file(session, TOOL_CALL, parameters, ruling, "", "", subject)

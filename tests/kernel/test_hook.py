@@ -107,3 +107,22 @@ def test_a_hang_blocks_before_the_agents_timeout(own_daemon, box):
         assert time.monotonic() - started < CONFIGURED["timeout"] / 2
     finally:
         daemon.process.send_signal(signal.SIGCONT)
+
+
+def test_an_approval_is_not_used_up_by_a_call_that_is_refused(daemon, session, box):
+    daemon.attach(session, box, tools={"rules": RULES}, budgets={"tool_calls": 0})
+    push = event(command="git push origin main")
+    proposal = re.search(r"proposal (\w+)", blocked(box, push))[1]
+    assert daemon.cli("approve", proposal).returncode == 0
+    refused = box.spawn(f"{QUOTAD} hook", stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    refused.stdin.write(push)
+    refused.stdin.close()
+    assert daemon.wait_for_trip(session)["rule"] == "budgets.tool_calls"
+
+    daemon.client.override(session, "budgets.tool_calls", "9", ttl="1h", reason="a test")
+    daemon.client.command(session, "resume", "a test")
+
+    assert refused.wait() == 2
+    assert blocked(box, push) == ""
+    assert "must approve" in blocked(box, push)
+    assert daemon.client.status(session)["used"]["tool_calls"] == 1
