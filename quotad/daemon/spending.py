@@ -236,5 +236,5 @@ class Spending:
 
     def check_may_resume(self, held: Held) -> None:
         for key, limit in self._limits_of(held, time.time()).items():
-            if key.label and limit is not None and limit <= held.session.stopped_at.get(_name_of(key), -1):
+            if key.label and limit is not None and float(limit) <= held.session.stopped_at.get(_name_of(key), -1):
                 raise Refused(f"{_name_of(key)} is exhausted; raise it under label_budgets in the policy first")

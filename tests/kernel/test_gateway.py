@@ -439,3 +439,15 @@ def test_a_bound_is_lowered_to_what_the_calls_in_flight_leave(hold, provider):
     assert provider.requests[-1].json["max_completion_tokens"] == 1500
     provider.flowing.set()
     assert [caller.finish(each).code for each in (first, second)] == ["ok", "ok"]
+
+
+def test_resume_is_refused_at_a_label_budget_that_no_float_holds_exactly(own_daemon, provider, box):
+    daemon = own_daemon(upstreams=provider.settings)
+    # As a float, 0.15 is a little less.
+    daemon.label_budgets = [{"label": "profile", "per": "month", "api_usd": "$0.15"}]
+    daemon.start().attach("job", box, gateway=ALL)
+    assert [Caller(box).dime().code for _ in range(2)] == ["ok", "budget_exhausted"]
+    daemon.wait_for_trip("job")
+    with pytest.raises(Refused, match="raise it under label_budgets"):
+        daemon.client.command("job", "resume", "a test")
+    assert box.frozen
