@@ -90,7 +90,14 @@ _MOVES: dict[Position, dict[Input, Position]] = {
     },
     Position.PAUSED_BY_HAND: _ALWAYS,
     Position.PAUSED_BY_EDIT: _ALWAYS,
-    Position.ISOLATED: {**_ALWAYS, Input.PAUSE: Position.PAUSED, Input.GRACE_OVER: Position.TERMINATED},
+    Position.ISOLATED: {
+        **_ALWAYS,
+        Input.BREACH_PAUSE: Position.PAUSED,
+        Input.BREACH_TERMINATE: Position.TERMINATED,
+        Input.EDIT: Position.PAUSED,
+        Input.PAUSE: Position.PAUSED,
+        Input.GRACE_OVER: Position.TERMINATED,
+    },
     Position.PAUSED: {**_ALWAYS, Input.GRACE_OVER: Position.TERMINATED},
     Position.TERMINATED: _ALWAYS,
     Position.CLOSED: {},
@@ -101,6 +108,15 @@ def move(position: Position, given: Input) -> Position:
     if position is Position.CLOSED and given in (Input.PAUSE, Input.TERMINATE, Input.RESUME):
         raise Refused(f"cannot {given} a closed session; start the job under a new session id")
     return _MOVES[position].get(given, position)
+
+
+def stricter(one: Position, other: Position) -> Position:
+    """The loosest position that gives up nothing of either."""
+    loosest, strictest = sorted((one, other), key=list(Position).index)
+    # An isolated sandbox still runs, but its credentials are revoked. With a pause, both must hold.
+    if strictest is Position.ISOLATED and POSTURE[loosest].hold == "pause":
+        return Position.PAUSED
+    return strictest
 
 
 def input_towards(position: Position) -> Input:

@@ -48,6 +48,11 @@ class Trip(BaseModel):
     evidence: Evidence | None = None
     origin: str | None = None
     """The node where it happened, if that is another."""
+    later_rules: list[str] = []
+    """Those that the session broke afterwards, while it was isolated."""
+
+    def is_answer_to(self, rule: str) -> bool:
+        return rule == self.rule or rule in self.later_rules
 
     def failed_steps(self) -> list[Step]:
         """Those that no later step has made good."""
@@ -209,6 +214,11 @@ class Session(BaseModel, cache_strings="keys"):
 
     def move(self, given: Input, now: float, breach: Breach | None = None) -> bool:
         """Give the breaker an input. True if that changed its position."""
+        if self.position is Position.ISOLATED and self.trip and breach:
+            # Each rule acts once, so a policy that later gives it a harsher action destroys nothing.
+            if self.trip.is_answer_to(breach.rule):
+                return False
+            self.trip.later_rules.append(breach.rule)
         position = breaker.move(self.position, given)
         if given is Input.RESUME:
             self.check_within_budgets()

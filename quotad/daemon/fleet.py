@@ -23,7 +23,6 @@ from quotad.store.ledger import Ledger, SessionRow
 
 _AT_ONCE = 200
 _CLOCKS_TOLD_EVERY = 10
-_STRICTNESS = list(Position)
 
 
 class _Standing(BaseModel):
@@ -47,10 +46,15 @@ def _digest(session: Session) -> str:
 
 def _merged(ours: _Standing, theirs: _Standing) -> _Standing | None:
     """Of two changes that were made without knowing of each other, the stricter stands, with the overrides of both."""
-    if _STRICTNESS.index(ours.position) < _STRICTNESS.index(theirs.position):
+    position = breaker.stricter(ours.position, theirs.position)
+    if position is theirs.position and position is not ours.position:
         return None
+    # A pause by hand has no trip of its own.
+    trip = ours.trip if position is ours.position else ours.trip or theirs.trip
     overrides = [*theirs.overrides, *(own for own in ours.overrides if not any(map(own.replaces, theirs.overrides)))]
-    return ours.model_copy(update={"overrides": overrides, "trips": max(ours.trips, theirs.trips)})
+    return ours.model_copy(
+        update={"position": position, "trip": trip, "overrides": overrides, "trips": max(ours.trips, theirs.trips)}
+    )
 
 
 class Fleet:
@@ -121,7 +125,9 @@ class Fleet:
                 return serial + 1, state, ours.model_dump_json()
             # This node's serial stays behind, so it hears the outcome like any other node.
             merged = _merged(ours, _Standing.model_validate_json(theirs[2]))
-            return (theirs[0] + 1, state, merged.model_dump_json()) if merged else None
+            if merged is None:
+                return None
+            return theirs[0] + 1, breaker.POSTURE[merged.position].state, merged.model_dump_json()
 
         if changed:
             await self._worker(self._ledger.tell_sessions, list(changed), decide)

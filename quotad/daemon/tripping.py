@@ -42,34 +42,39 @@ class Tripping:
 
         # 1. Cut the network. 2. Pause, isolate or terminate.
         finish = containment.contain(held, since)
-        held.measure()
-        self._network.tell_edge(held)
-
-        # 3. Record. 4. Revoke. 5. Page, which follows from the record. The three are stored together, or not at all.
-        self.revoker.follow(session)
         processes = None
-        if (trip := session.trip) and not was_tripped:
-            trip.line = self.line_of(held, trip.rule)
-            facts = trip.model_dump(include={"rule", "limit", "used", "cause", "action", "line"})
-            self._audit.record("tripped", session, **facts, **details)
-            processes = self._take_evidence(held, trip, list(held.sandboxes.values()))
-        else:
-            if given is Input.RESUME:
-                signalling.start_afresh(held)
-            self._audit.record(breaker.EVENT_FOR[given], session, **details)
-        self._read_back(held, spawn(finish(processes)))
+        try:
+            held.measure()
+            self._network.tell_edge(held)
+
+            # 3. Record. 4. Revoke. 5. Page, which follows from the record. All three are stored together, or none.
+            self.revoker.follow(session)
+            if (trip := session.trip) and not was_tripped:
+                trip.line = self.line_of(held, trip.rule)
+                facts = trip.model_dump(include={"rule", "limit", "used", "cause", "action", "line"})
+                self._audit.record("tripped", session, **facts, **details)
+                processes = self._take_evidence(held, trip, list(held.sandboxes.values()))
+            elif breach:
+                self._audit.record("escalated", session, **vars(breach), action=session.posture.hold, **details)
+            else:
+                if given is Input.RESUME:
+                    signalling.start_afresh(held)
+                self._audit.record(breaker.EVENT_FOR[given], session, **details)
+        finally:
+            # The kill, and a VM's pause, are still to come. No failure above may prevent them.
+            self._read_back(held, spawn(finish(processes)))
 
     def follow(self, held: Held) -> None:
         """Another node has moved the breaker, and has paged whoever needs to know."""
         session = held.session
         finish = containment.contain(held, time.monotonic())
+        self._read_back(held, spawn(finish(None)))
         held.measure()
         self._network.tell_edge(held)
         self.revoker.follow(session)
         if not session.posture.cut:
             signalling.start_afresh(held)
         self._audit.record("followed", session, position=session.position, node=session.trip and session.trip.origin)
-        self._read_back(held, spawn(finish(None)))
 
     def reimpose(self, held: Held) -> None:
         """Finish what a daemon that died in the middle of a change had begun."""

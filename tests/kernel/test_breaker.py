@@ -1,7 +1,9 @@
 """On-call's commands, policy edits, and what is admitted."""
 
 import json
+import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -10,7 +12,7 @@ from quotad.errors import BadInput, NotFound, Refused
 from quotad.kernel.cgroup import offered_controllers
 from quotad.kernel.mounts import cgroup_root
 from tests.lab.boxes import SPIN, new_cgroup
-from tests.lab.daemon import QUOTAD
+from tests.lab.daemon import HAIR_TRIGGER, QUOTAD, Daemon, provoke
 from tests.lab.traffic import connect, stops_growing, try_connect, upload
 from tests.lab.world import PUBLIC, eventually
 
@@ -231,3 +233,26 @@ def test_text_from_users_cannot_drive_the_terminal(daemon, box):
         shown = daemon.cli(command, "team/job:1").stdout
         assert "DROP TABLE" in shown
         assert shown.replace("\n", "").isprintable()
+
+
+STORE_FAILS = """
+import signal, sqlite3
+from quotad.__main__ import main
+from quotad.store.database import Store
+
+def fail(*_):
+    raise sqlite3.OperationalError("disk I/O error")
+
+signal.signal(signal.SIGUSR1, lambda *_: setattr(Store, "credentials", fail))
+main()
+"""
+
+
+def test_a_sandbox_is_killed_though_the_record_of_its_trip_fails(world, box, owner, closing):
+    daemon = closing(Daemon(receivers={"owner": owner.settings})).start([sys.executable, "-c", STORE_FAILS])
+    daemon.attach("job", box, **HAIR_TRIGGER, breaker={"action": "terminate"})
+    daemon.process.send_signal(signal.SIGUSR1)
+    daemon.client.call("GET", "/healthz")
+    provoke(box)
+    eventually(lambda: box.empty)
+    assert "disk I/O error" in daemon.log.read_text()

@@ -104,3 +104,22 @@ def test_a_warning_comes_once_for_each_limit():
     assert [len(session.take_warnings()) for _ in range(2)] == [1, 0]
     session.add_override(override("budgets.cpu_time", "90s"))
     assert [len(session.take_warnings()) for _ in range(2)] == [1, 0]
+
+
+@given(st.sampled_from(Position), st.sampled_from(Position))
+def test_the_stricter_of_two_positions_loosens_neither(one, other):
+    both = breaker.stricter(one, other)
+    assert both is breaker.stricter(other, one)
+    assert POSTURE[both].hold == max(POSTURE[one].hold, POSTURE[other].hold, key=STRENGTH.index)
+    assert POSTURE[both].revokes == (POSTURE[one].revokes or POSTURE[other].revokes)
+    assert breaker.stricter(both, one) is both
+
+
+def test_only_a_new_rule_takes_an_isolated_session_further():
+    session, first, second, third = new_session(), *(budgets.Breach(rule) for rule in "abc")
+    session.move(Input.BREACH_ISOLATE, 0, first)
+    session.move(Input.BREACH_ISOLATE, 1, second)
+    # As after an edit of the policy's action, which must destroy nothing.
+    assert not any(session.move(Input.BREACH_TERMINATE, 2, each) for each in (first, second))
+    assert session.move(Input.BREACH_TERMINATE, 3, third)
+    assert (session.position, session.trip.rule, session.trip.later_rules) == (Position.TERMINATED, "a", ["b", "c"])
