@@ -57,6 +57,7 @@ class Trip(TypedDict):
     repeats: int
     evidence: dict[str, Any] | None
     origin: str | None
+    later_rules: list[str]
 
 
 class Control(TypedDict):
@@ -237,3 +238,8 @@ class Client:
     def override(self, session: str, rule: str, value: str, *, ttl: str, reason: str) -> Status:
         order = {"rule": rule, "value": value, "ttl": ttl, "reason": reason}
         return cast(Status, self.call("POST", f"{session_path(session)}/overrides", order))
+
+    def withdraw(self, session: str, rule: str, value: str | None = None, *, reason: str) -> Status:
+        """End a rule's overrides, or only the one with this value."""
+        order = {"rule": rule, "value": value, "reason": reason}
+        return cast(Status, self.call("POST", f"{session_path(session)}/overrides/withdraw", order))

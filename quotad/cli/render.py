@@ -55,6 +55,8 @@ def session(status: Status) -> Iterator[str]:
         yield f"tripped at {moment(trip['at'])} by {trip_cause(trip)}; action: {trip['action']}"
         if trip["origin"]:
             yield f"  it tripped on {trip['origin']}"
+        if trip.get("later_rules"):
+            yield f"  while isolated it also broke {', '.join(trip['later_rules'])}"
         if trip["line"]:
             yield f"  the rule is from {trip['line']}"
         yield from (f"  {step_text(step)}" for step in trip["steps"])
@@ -126,6 +128,8 @@ def overview(listing: dict[str, Any]) -> Iterator[str]:
         trip = trip_or_signals(status)
         rows.append((status["session"], state_of(status), status["profile"], str(live), share, trip or "-"))
     yield from table(rows) if listing["sessions"] else ["No session is running or tripped."]
+    if left_out := listing.get("left_out"):
+        yield f"{left_out} older sessions are not shown; `quotad status ID` shows any one."
     daemon = listing["daemon"]
     yield f"quotad {daemon.get('version', _BEFORE_VERSIONS)}, policy {daemon['policy_sha256'][:12]}"
 

@@ -124,3 +124,15 @@ def override(
 ) -> None:
     """Make an exception: one session, one rule, for a while."""
     show(Client().override(session, rule, value, ttl=ttl, reason=reason), as_json, render.session)
+
+
+@app.command()
+def withdraw(
+    session: SessionId,
+    rule: Annotated[str, typer.Argument(help="As it was given to `override`.")],
+    reason: Reason,
+    value: Annotated[str | None, typer.Argument(help="Only this destination. Default: all of the rule's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """End an override before its time. A session that is then in breach is paused."""
+    show(Client().withdraw(session, rule, value, reason=reason), as_json, render.session)

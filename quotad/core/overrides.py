@@ -33,18 +33,27 @@ class Override(BaseModel, frozen=True):
 
 
 def apply_overrides(profile: Profile, overrides: Iterable[Override]) -> Profile:
+    """Each section is validated once, however many overrides it has."""
+    sections: dict[str, dict[str, Any]] = {}
+    last_rule: dict[str, str] = {}
     for override in overrides:
         if override.rule not in RULES:
             raise BadInput(f"{override.rule!r} cannot be overridden; use one of {', '.join(RULES)}")
         name, _, key = override.rule.partition(".")
-        section = getattr(profile, name)
-        values: dict[str, Any] = section.as_written()
-        if name == "signals":
+        if name not in sections:
+            sections[name] = getattr(profile, name).as_written()
+        values, last_rule[name] = sections[name], override.rule
+        if name == "network":
+            values[key].append(override.value)
+        elif name == "signals":
             values[key] |= {"enabled": False} if override.value.lower() == "off" else {"above": override.value}
         else:
-            values[key] = [*values[key], override.value] if name == "network" else override.value
+            values[key] = override.value
+    for name, values in sections.items():
+        kind = type(getattr(profile, name))
         try:
-            profile = profile.model_copy(update={name: type(section).model_validate(values)})
+            profile = profile.model_copy(update={name: kind.model_validate(values)})
         except ValidationError as error:
-            raise BadInput(f"{override.rule}: {explain_problem(error.errors()[0], type(section))[1]}") from None
+            # The earlier ones were checked when they were added.
+            raise BadInput(f"{last_rule[name]}: {explain_problem(error.errors()[0], kind)[1]}") from None
     return profile

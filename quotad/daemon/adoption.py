@@ -29,9 +29,11 @@ async def adopt(enforcer: Enforcer, custody: Custody, edge: list[EdgeEndpoint]) 
         held = enforcer.held.get(session.id) or Held(session)
         enforcer.keep(held)
         await _adopt_sandbox(enforcer, custody, held, record, surviving)
+    last_seen, boots = enforcer.store.last_seen(), {record.session: record.boot_id for record in records}
     for held in list(enforcer.held.values()):
-        if not held.sandboxes:
-            held.session.wall_counted_to = None
+        if (counted_to := held.session.wall_counted_to) is not None:
+            # A sandbox that ended meanwhile is known to have run only for as long as the last daemon saw it.
+            held.count_time(max(counted_to, last_seen.get(boots[held.session.id], 0)))
         _finish_last_change(enforcer, held)
         enforcer.match_policy(held)
         enforcer.evaluate(held)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import grp
+import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from quotad.client import ON_BEHALF_OF
 from quotad.core.breaker import Input
-from quotad.daemon import commands, status
+from quotad.daemon import commands, logs, status
 from quotad.daemon.admission import Claim
 from quotad.daemon.callers import Caller, identify
 from quotad.daemon.custody import Custody
@@ -32,6 +33,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _MAX_BODY = 2 << 20
 _IDLE_SESSIONS_LISTED = 500
+_ACCEPT_RETRY_SECONDS = 0.5
 
 
 class AttachRequest(Claim, Target):
@@ -101,6 +103,7 @@ class AdminApi:
                 web.post("/v1/sessions/{id}/sandboxes/{sandbox}/finish", self._finish),
                 web.post("/v1/sessions/{id}/{command:pause|resume|terminate|close}", self._command),
                 web.post("/v1/sessions/{id}/overrides", self._override),
+                web.post("/v1/sessions/{id}/overrides/withdraw", self._withdraw),
                 web.get("/v1/events", self._events),
                 *health.routes(),
             ]
@@ -112,7 +115,13 @@ class AdminApi:
         assert runner.server
         loop = asyncio.get_running_loop()
         while True:
-            connection, _ = await loop.sock_accept(listener)
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError as error:
+                # Such as no free descriptor. The caller waits in the backlog.
+                logs.write(logging.WARNING, "accept_failed", {"cause": error.strerror})
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
             self._callers[connection.fileno()] = identify(connection, self._custody.root)
             await loop.connect_accepted_socket(runner.server, connection)
 
@@ -134,6 +143,13 @@ class AdminApi:
             return await handler(request)
         except QuotadError as error:
             return web.json_response(error.fields(), status=error.http_status)
+        except web.HTTPError as error:
+            allowed = {name: value for name, value in error.headers.items() if name == "Allow"}
+            told = f"{request.method} {request.path[:200]}: {error.reason}; docs/api.md lists the routes and limits"
+            return web.json_response({"error": told}, status=error.status, headers=allowed)
+        except Exception as error:  # noqa: BLE001 (it is logged, and the caller is told)
+            logs.write(logging.ERROR, "request_failed", {"path": request.path[:200]}, error)
+            return web.json_response({"error": "the daemon failed; its log has the cause"}, status=500)
 
     async def _attach(self, request: web.Request) -> web.Response:
         by = self.caller(request).name
@@ -169,14 +185,18 @@ class AdminApi:
     async def _sessions(self, request: web.Request) -> web.Response:
         states = ["tripped", "open", "closed"] if request.query.get("all") == "true" else ["tripped"]
         self._enforcer.store.commit()
-        stored = await self.read(history.idle_sessions, states, _IDLE_SESSIONS_LISTED, frozenset(self._enforcer.held))
+        live = frozenset(self._enforcer.held)
+        idle = await self.read(history.count_idle_sessions, states, live)
+        stored = await self.read(history.idle_sessions, states, _IDLE_SESSIONS_LISTED, live)
         listed = []
         for held in self._enforcer.sessions():
             held.measure()
             sandboxes = [{"id": sandbox.id, "state": sandbox.state} for sandbox in held.sandboxes.values()]
             listed.append(status.summary(held.session) | {"sandboxes": sandboxes})
         listed += [status.summary(session) | {"sandboxes": []} for session in stored]
-        return web.json_response({"daemon": self._health.report(), "sessions": listed})
+        return web.json_response(
+            {"daemon": self._health.report(), "sessions": listed, "left_out": max(idle - len(stored), 0)}
+        )
 
     async def _command(self, request: web.Request) -> web.Response:
         by = self.caller(request).name
@@ -195,6 +215,12 @@ class AdminApi:
         by = self.caller(request).name
         order = await body_of(request, commands.OverrideOrder)
         held = await commands.override(self._enforcer, request.match_info["id"], order, by)
+        return web.json_response(await status.full_status(self._enforcer, held))
+
+    async def _withdraw(self, request: web.Request) -> web.Response:
+        by = self.caller(request).name
+        order = await body_of(request, commands.WithdrawOrder)
+        held = await commands.withdraw(self._enforcer, request.match_info["id"], order, by)
         return web.json_response(await status.full_status(self._enforcer, held))
 
     async def _events(self, request: web.Request) -> web.Response:

@@ -12,8 +12,9 @@ from quotad.daemon.metrics import Metrics
 from quotad.daemon.reporting import Reporter
 from quotad.store.database import Store
 
-_ALARMING = {"tripped", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
+_ALARMING = {"tripped", "escalated", "signal", "limit_hit", "repaired", "link_closed", "edge_lost", "policy_rejected"}
 _ALARMING |= {"repair_failed", "drill_failed", "alert_rejected", "store_failing", "store_corrupt", "pods_unguarded"}
+_STOPS = {"tripped", "escalated", "paused", "terminated", "closed", "followed"}
 # Evidence has sandboxes' command lines, which are masked as well as they can be, but logs travel far.
 _UNLOGGED = {"at", "kind", "evidence"}
 
@@ -36,6 +37,8 @@ class Audit:
         if session and session.is_canary:
             return
         self._store.add_event(event)
+        if kind in _STOPS:
+            self._store.note_stop()
         self.reporter.on_event(event, session)
         for listener in self.listeners:
             if session:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from quotad.core import breaker, budgets
+from quotad.core import budgets
 from quotad.core.breaker import Input
 from quotad.core.budgets import Breach
 from quotad.core.session import Session
@@ -18,7 +18,7 @@ from quotad.daemon import signalling
 from quotad.daemon.audit import Audit
 from quotad.daemon.held import Held
 from quotad.daemon.network import Network
-from quotad.daemon.sandbox import Sandbox
+from quotad.daemon.sandbox import Sandbox, boot_id
 from quotad.daemon.space import Space
 from quotad.daemon.tasks import spawn
 from quotad.daemon.tripping import Tripping
@@ -71,8 +71,9 @@ class Enforcer:
         if profile.observes:
             for breach in session.take_observations():
                 self.audit.record("would_trip", session, **vars(breach), action=profile.breaker.action)
-        elif held.account and (breaches := session.breaches()):
-            self.move(held, Input.EDIT if edited else Input(f"breach_{profile.breaker.action}"), breaches[0], since)
+        elif held.account:
+            for breach in session.breaches():
+                self.move(held, Input.EDIT if edited else Input(f"breach_{profile.breaker.action}"), breach, since)
         if (grace_ends := session.grace_ends_at()) and grace_ends <= time.time():
             self.move(held, Input.GRACE_OVER, reason="breaker.terminate_after")
         for warning in session.take_warnings():
@@ -128,7 +129,7 @@ class Enforcer:
         session = held.session
         waits = [] if (appointment := session.next_appointment()) is None else [appointment - time.time()]
         waits += [signals_due_in] if signals_due_in else []
-        if session.wall_counted_to is not None and session.position is breaker.Position.RUNNING:
+        if session.wall_counted_to is not None:
             held.idle_wakeups = 0 if busy else held.idle_wakeups + 1
             marks = session.next_marks()
             # Only the clocks advance by themselves. The others can stall just short of their marks.
@@ -199,7 +200,7 @@ class Enforcer:
             return False
         if changed := profile.written != session.profile.written:
             held.measure()
-        already_over = not session.effective.observes and session.breaches()
+        already_over = not session.effective.observes and not session.trip and session.breaches()
         session.set_profile(profile, self.policy.sha256)
         self.store.save_session(session)
         if changed:
@@ -247,7 +248,7 @@ class Enforcer:
             self._set_timer(held, busy=False)
 
     def save_totals(self) -> None:
-        """Save every session that has used more than time, which a restart works out by itself."""
+        """Save sessions whose CPU or network totals changed. Wall time is worked out again on a restart."""
         for held in list(filter(Held.has_stirred, self.held.values())):
             before = held.saved_usage
             busy = held.measure()
@@ -256,4 +257,6 @@ class Enforcer:
                 self.evaluate(held)
             if held.saved_usage != before:
                 self.store.save_session(held.session)
+        if self.held:
+            self.store.save_last_seen(boot_id(), time.monotonic())
         self.store.commit()

@@ -57,13 +57,17 @@ class Held:
             for name, amount in sandbox.take_usage().items():
                 session.charge(name, amount)
                 busy = busy or amount > 0
-        runs = session.posture.hold in {"none", "isolate"}
-        gpus = [each.record.gpus for each in self.sandboxes.values() if runs and each.state != "exited"]
-        session.count_wall_time(time.monotonic(), bool(gpus), None if None in gpus else sum(filter(None, gpus)))
+        self.count_time(time.monotonic())
         if self.account:
             session.used |= self.account.used()
             session.stopped_at |= self.account.stopped_at()
         return busy
+
+    def count_time(self, until: float) -> None:
+        """Charge for what was running at the last call, up to a monotonic time, and note what is running now."""
+        runs = self.session.posture.hold in {"none", "isolate"}
+        gpus = [each.record.gpus for each in self.sandboxes.values() if runs and each.state != "exited"]
+        self.session.count_wall_time(until, bool(gpus), None if None in gpus else sum(filter(None, gpus)))
 
     async def tell_systemd(self, worker: Worker) -> None:
         for sandbox in list(self.sandboxes.values()):

@@ -22,6 +22,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         Info("quotad_build", "The daemon's version.", registry=registry).info({"version": __version__})
         self.events = Counter("quotad_events", "Audit events.", ["kind"], registry=registry)
+        self.lost_events = Counter("quotad_lost_events", "Audit events that were never stored.", registry=registry)
         self.trips = Counter("quotad_trips", "Trips of the breaker.", ["rule", "action"], registry=registry)
         self.denials = Counter("quotad_denials", "Refused flows and look-ups.", ["rule"], registry=registry)
         self.signals = Counter("quotad_signals", "Signals that started.", ["rule"], registry=registry)

@@ -1,6 +1,7 @@
 """Hearing that a link has changed, or that someone has undone a filter or a rule."""
 
 import asyncio
+import socket
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,10 @@ from quotad.kernel.notices import LinkNotices, Overflow
 from quotad.store.sandbox_record import SandboxRecord
 
 _REPAIR_RETRY_SECONDS = 1.0
+
+
+def _all_links() -> set[int]:
+    return {ifindex for ifindex, _ in socket.if_nameindex()}
 
 
 def _is_in_namespace(record: SandboxRecord, namespace_id: int) -> bool:
@@ -38,7 +43,10 @@ class NetworkWatch:
         self._changed_links: set[int] = set()
         self._network.on_damage = self._start_repair
 
-    def listen(self) -> None:
+    async def listen(self) -> None:
+        """Starts with the links that came while no daemon was listening."""
+        self._changed_links |= _all_links() - self._index.by_ifindex.keys()
+        await self._check_links()
         loop = asyncio.get_running_loop()
         loop.add_reader(self._link_notices.socket, self._links_changed)
         loop.add_reader(self._network.firewall.notices.socket, self._rules_changed)
@@ -70,7 +78,7 @@ class NetworkWatch:
         try:
             self._changed_links |= self._link_notices.changed()
         except Overflow:
-            self._changed_links.update(self._index.by_ifindex)
+            self._changed_links.update(self._index.by_ifindex, _all_links())
         if idle and self._changed_links:
             spawn(self._check_links())
 

@@ -76,6 +76,11 @@ class Reporter:
         if session:
             self.follow(session)
 
+    def report_lost_events(self, count: int) -> None:
+        alert = Alert(kind="node", severity="critical", headline="the audit trail is losing events", rule="events_lost")
+        alert.details, alert.next_commands = [f"lost since the daemon started: {count}"], ["quotad status"]
+        self._pager.report_event("events_lost", alert, _EVENT_LASTS)
+
     def _report_breach(self, session: Session, event: dict[str, Any]) -> None:
         rule, limit, used = event["rule"], event.get("limit"), event.get("used")
         breach, facts = (

@@ -82,17 +82,17 @@ def prepare_process(settings: Settings) -> None:
     syscalls.use_one_heap()
 
 
-def _open_store(state_dir: Path) -> Store:
+def _open_store(state_dir: Path, with_reserve: bool) -> Store:
     with suppress(corruption.Corrupt):
-        return Store(state_dir)
+        return Store(state_dir, with_reserve)
     corruption.keep_aside(state_dir)
-    return Store(state_dir)
+    return Store(state_dir, with_reserve)
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, keeps_state: bool = True) -> None:
         self.settings = settings
-        self.store = _open_store(settings.state_dir)
+        self.store = _open_store(settings.state_dir, with_reserve=keeps_state)
         self.metrics = Metrics()
         self._pager = Pager(
             settings.receivers, settings.node_name, settings.page.url if settings.page else None, self.store
@@ -100,6 +100,7 @@ class Daemon:
         self.audit = Audit(self.store, self.metrics, Reporter(self._pager, self.store, settings.node_name))
         self._pager.on_rejection = self._record_rejection
         self._store_failed = False
+        self._lost_events_told = 0
         self.edge = EdgeProcess(settings, self.store, self.audit)
 
     async def start(self, policy: LoadedPolicy, file: reloading.PolicyFile | None = None) -> None:
@@ -138,7 +139,7 @@ class Daemon:
         pins.remove_outdated()
         await self._renew_lease()
         self._watch.listen()
-        network_watch.listen()
+        await network_watch.listen()
         await self.economy.start()
         await self.edge.listen(network)
         spawn(every(min(settings.lease / 4, _SAVE_SECONDS), self._renew_lease))
@@ -190,6 +191,10 @@ class Daemon:
         if self._store_failed != (failing := self.store.failure is not None):
             self._store_failed = failing
             self.audit.record("store_failing" if failing else "store_recovered", cause=self.store.failure)
+        if lost := self.store.lost_events - self._lost_events_told:
+            self._lost_events_told += lost
+            self.metrics.lost_events.inc(lost)
+            self.audit.reporter.report_lost_events(self._lost_events_told)
         with suppress(sqlite3.OperationalError):
             await asyncio.to_thread(self.store.checkpoint)
 

@@ -1,10 +1,13 @@
 """The admin API's route for what each label value has spent."""
 
+import re
 import time
+from contextlib import suppress
+from datetime import date
 from typing import Annotated, Any
 
 from aiohttp import web
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel
 
 from quotad.daemon.api import query_of
 from quotad.daemon.enforcer import Enforcer
@@ -14,8 +17,16 @@ from quotad.outbound.retrying import Unavailable
 from quotad.policy.label_budgets import period_of
 
 
+def _check_period(text: str) -> str:
+    with suppress(ValueError):
+        if re.fullmatch(r"[0-9]{4}-[0-9]{2}(-[0-9]{2})?", text):
+            date.fromisoformat(f"{text}-01"[: len("2027-01-31")])
+            return text
+    raise ValueError("give a month such as 2027-01, or a day such as 2027-01-31")
+
+
 class SpendQuery(BaseModel, extra="forbid"):
-    period: Annotated[str, Field(pattern=r"^\d{4}-\d\d(-\d\d)?$")] | None = None
+    period: Annotated[str, AfterValidator(_check_period)] | None = None
 
 
 class SpendApi:

@@ -68,7 +68,7 @@ def _remove_abandoned(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings, policy: LoadedPolicy) -> None:
-    daemon, stop = Daemon(settings), stop_signal()
+    daemon, stop = Daemon(settings, keeps_state=False), stop_signal()
     try:
         await daemon.start(policy)
         asyncio.get_running_loop().add_reader(sys.stdin, stop.set)

@@ -3,7 +3,7 @@
 
 Usage: kubectl quotad [-n NAMESPACE] [--context NAME] [--node NODE] COMMAND SESSION [ARG]...
 
-COMMAND is status, explain, events, pause, resume, terminate, close or override.
+COMMAND is status, explain, events, pause, resume, terminate, close, override or withdraw.
 NAMESPACE is quotad's own, by default `quotad`. With --node, SESSION may be left out, and drill, spend,
 proposals, approve, deny and settle work too.
 """

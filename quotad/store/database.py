@@ -2,7 +2,7 @@
 
 Changes gather in memory and go out together in `commit`. If the disk is full they stay in memory and go out
 later, so the store never stands in the way of containment. Commits do not wait for the disk: `checkpoint`
-does, on another thread.
+does, on another thread. A session's stop does not wait for room: it is written in space that was set aside.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from quotad.core.purses import Key
 from quotad.core.session import Session
 from quotad.errors import Refused
 from quotad.store import corruption
+from quotad.store.reserve import Reserve
 from quotad.store.sandbox_record import SandboxRecord
 from quotad.store.schema import migrate
 
@@ -32,7 +33,7 @@ _EXITED_SANDBOXES_SHOWN = 20
 
 
 class Store:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, with_reserve: bool = False) -> None:
         self.path = state_dir / "quotad.db"
         try:
             self.connection = sqlite3.connect(self.path, timeout=0.05)
@@ -58,6 +59,12 @@ class Store:
         self._sandboxes: dict[str, SandboxRecord] = {}
         self._held_by_session: dict[str, dict[str, SandboxRecord]] = {}
         self._statements: deque[tuple[str, Sequence[Any]]] = deque(maxlen=_MAX_WAITING_STATEMENTS)
+        self._meta: dict[str, bytes] = {}
+        self._gap: dict[str, Any] | None = None
+        """The event that will stand for those that were dropped."""
+        self.lost_events = 0
+        self._reserve = Reserve(state_dir / "reserve") if with_reserve else None
+        self.has_unstored_stop = False
         self._commit_is_due = False
         self._rest_until = 0.0
         self.failure: str | None = None
@@ -88,7 +95,16 @@ class Store:
         self._purses[key] = (str(spent), is_shared, time.time())
 
     def add_event(self, event: dict[str, Any]) -> None:
+        if len(self._events) == self._events.maxlen:
+            dropped_at = self._events[0]["at"]
+            gap = self._gap or {"kind": "events_lost", "session": None, "count": 0, "first_at": dropped_at}
+            self._gap = gap | {"at": dropped_at, "count": gap["count"] + 1}
+            self.lost_events += 1
         self._events.append(event)
+
+    def note_stop(self) -> None:
+        """A session was stopped, which a restart must not forget. The next commit may use the reserve."""
+        self.has_unstored_stop, self._rest_until = True, 0.0
 
     def execute_later(self, statement: str, *parameters: Any) -> None:
         self._statements.append((statement, parameters))
@@ -99,7 +115,14 @@ class Store:
         return self.failure is not None and len(self._statements) > 1000
 
     def set_meta(self, key: str, value: bytes) -> None:
-        self.execute_later("REPLACE INTO meta VALUES (?, ?)", key, value)
+        self._meta[key] = value
+
+    def save_last_seen(self, boot: str, monotonic: float) -> None:
+        self.set_meta("last_seen", json.dumps({boot: monotonic}).encode())
+
+    def last_seen(self) -> dict[str, float]:
+        """By boot id, the monotonic time at which the last daemon saw its sandboxes."""
+        return dict(json.loads(self.meta("last_seen") or "{}"))
 
     def commit_soon(self) -> None:
         """Once the caller has yielded, with whatever else it has changed by then."""
@@ -108,12 +131,29 @@ class Store:
             asyncio.get_running_loop().call_soon(self.commit)
 
     def commit(self, insist: bool = False) -> bool:
-        now, started, self._commit_is_due = time.time(), time.monotonic(), False
-        if started < self._rest_until and not insist:
+        """True if everything is written."""
+        self._commit_is_due = False
+        if time.monotonic() < self._rest_until and not insist:
             return False
-        rows = (self._sessions, self._sandboxes, self._credentials, self._purses, self._incidents)
+        written = self._write()
+        if self._reserve and self.has_unstored_stop and not written:
+            self._reserve.release()
+            written = self._write()
+        self._refill_reserve()
+        return written
+
+    def _refill_reserve(self) -> bool:
+        if self._reserve and not self._reserve.refill():
+            self.failure = self.failure or f"cannot write {self.path}: the disk is full"
+            return False
+        return True
+
+    def _write(self) -> bool:
+        now, started = time.time(), time.monotonic()
+        rows = (self._sessions, self._sandboxes, self._credentials, self._purses, self._incidents, self._meta)
         waiting = (*rows, self._events, self._statements)
         if not any(waiting):
+            self.failure = None
             return True
         try:
             with self.connection as transaction:
@@ -131,6 +171,7 @@ class Store:
                 )
                 purses = [(json.dumps(key), *row) for key, row in self._purses.items()]
                 transaction.executemany("REPLACE INTO purses VALUES (?, ?, ?, ?)", purses)
+                transaction.executemany("REPLACE INTO meta VALUES (?, ?)", self._meta.items())
                 self._write_outbox(transaction)
                 head = self._write_events(transaction)
                 for statement, parameters in self._statements:
@@ -146,6 +187,7 @@ class Store:
         for changes in waiting:
             changes.clear()
         self.head, self.failure, self._rest_until = head, None, 0.0
+        self._gap, self.has_unstored_stop = None, False
         return True
 
     def _write_outbox(self, transaction: sqlite3.Connection) -> None:
@@ -162,7 +204,7 @@ class Store:
 
     def _write_events(self, transaction: sqlite3.Connection) -> tuple[int, str]:
         seq, previous = self.head
-        for event in self._events:
+        for event in [self._gap, *self._events] if self._gap else self._events:
             seq += 1
             own = chain.link(seq, previous, event)
             row = (seq, event["at"], event["session"], json.dumps(event), previous, own)
@@ -171,7 +213,8 @@ class Store:
         return seq, previous
 
     def commit_or_refuse(self) -> None:
-        if not self.commit(insist=True):
+        """For what may be refused, which must not take the room that stops need."""
+        if not (self._refill_reserve() and self.commit(insist=True)):
             raise Refused(f"{self.failure}; free some space there and try again")
 
     def connect_again(self) -> closing[sqlite3.Connection]:

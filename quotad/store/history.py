@@ -82,6 +82,15 @@ def trail(connection: sqlite3.Connection, after: int, limit: int) -> list[dict[s
     ]
 
 
+def count_idle_sessions(connection: sqlite3.Connection, states: list[str], live: frozenset[str]) -> int:
+    query = """
+        SELECT count(*) FROM sessions
+        WHERE state IN (SELECT value FROM json_each(?)) AND id NOT IN (SELECT value FROM json_each(?))
+        AND id NOT IN (SELECT id FROM sessions WHERE id GLOB 'drill-*' AND json_extract(data, '$.is_canary'))
+    """
+    return int(connection.execute(query, (json.dumps(states), json.dumps(list(live)))).fetchone()[0])
+
+
 def idle_sessions(connection: sqlite3.Connection, states: list[str], limit: int, live: frozenset[str]) -> list[Session]:
     """For each state, the latest sessions that are not among the live ones."""
     query = "SELECT id, data FROM sessions WHERE state = ? ORDER BY saved_at DESC"

@@ -72,3 +72,15 @@ def test_a_power_cut_cannot_bring_back_a_grant_that_was_spent(tmp_path):
 
     survivor = ProposalBook(SharedDatabase(shutil.copy(tmp_path / "db", tmp_path / "copy")))
     assert survivor.get("a").state == "executing"
+
+
+def test_events_that_were_dropped_leave_a_record_in_the_chain(tmp_path):
+    store = Store(tmp_path)
+    for number in range(100_005):
+        store.add_event({"at": number, "kind": "warning", "session": None})
+    assert store.commit()
+
+    trail = history.trail(store.connection, 0, 200_000)
+    assert chain.verify(trail)["last"] == 100_001
+    assert trail[0]["event"] == {"at": 4, "kind": "events_lost", "session": None, "count": 5, "first_at": 0}
+    assert store.lost_events == 5

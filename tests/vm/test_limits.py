@@ -192,3 +192,24 @@ def test_a_controller_that_is_turned_off_is_turned_on_again(daemon, session, box
     eventually(lambda: (inner / "memory.max").exists() and (inner / "memory.max").read_text() == f"{64 << 20}\n")
     daemon.client.command(session, "pause", "a test")
     assert "frozen 1" in (inner / "cgroup.events").read_text()
+
+
+def test_an_override_below_present_use_is_refused(daemon, session, box):
+    daemon.attach(session, box, limits={"memory": "256Mi"})
+    box.spawn("dd if=/dev/zero bs=64M count=1 | sleep 100")
+    eventually(lambda: int(box.read("memory.current")) > 64 << 20)
+    with pytest.raises(Refused, match="already uses"):
+        daemon.client.override(session, "limits.memory", "16Mi", ttl="1h", reason="a typo")
+    assert (box.frozen, box.read("memory.max")) == (False, str(256 << 20))
+
+
+@pytest.mark.parametrize(("action", "stopped"), [("pause", "frozen"), ("terminate", "empty")])
+def test_an_isolated_session_is_stopped_by_a_stricter_rule(daemon, session, box, action, stopped):
+    signals = {"process_burst": {"above": 5, "per": "5m", "action": "isolate"}}
+    daemon.attach(session, box, signals=signals, budgets={"wall_time": "8s"}, breaker={"action": action})
+    box.spawn("for n in $(seq 10); do /bin/true; done; exec sleep 100")
+    assert daemon.wait_for_trip(session)["action"] == "isolate"
+
+    eventually(lambda: getattr(box, stopped))
+
+    assert daemon.events(session, "escalated")[0]["rule"] == "budgets.wall_time"

@@ -35,7 +35,7 @@ spec:
         size(object.command) > 3 && object.command[0] == 'env'
         && object.command[1] == 'QUOTAD_ON_BEHALF_OF=' + request.userInfo.username && object.command[2] == 'quotad'
         && object.command[3] in
-        ['status', 'explain', 'events', 'pause', 'resume', 'terminate', 'close', 'override', 'drill',
+        ['status', 'explain', 'events', 'pause', 'resume', 'terminate', 'close', 'override', 'withdraw', 'drill',
         'spend', 'proposals', 'approve', 'deny', 'settle']
       message: only `kubectl quotad` may run here
       reason: Forbidden
