@@ -42,7 +42,12 @@ def finish(job):
 def run(daemon, name, script):
     """Until it ends, or a limit has stopped it."""
     job = start(daemon, name, script)
-    eventually(lambda: time.sleep(0.5) or job.poll() is not None or daemon.events(name, "limit_hit"), 120)
+
+    def is_stopped():
+        time.sleep(1)
+        return job.poll() is not None or any(event["session"] == name for event in daemon.events(None, "limit_hit"))
+
+    eventually(is_stopped, 120)
     return finish(job)
 
 
