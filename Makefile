@@ -11,10 +11,10 @@ demo: .venv/ready
 	@scripts/install-packages vm
 	@$(SUDO) $(IN_VM) $(BIN)/python -m demo.demo
 
-# One suite to a core. The VM gives way, as an emulated one has a clock of its own.
+# The suites run together. Those that mind waiting least give way: an emulated VM has a clock of its own.
 test: test-fast set-up
-	@$(MAKE) --no-print-directory --jobs $$(nproc) --keep-going --output-sync=line --assume-old set-up \
-		NICE='nice -n 12' test-kernel test-vm test-kubernetes
+	@$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync=line --assume-old set-up \
+		NICE='nice -n 5' NICER='nice -n 15' test-kernel test-vm test-kubernetes
 
 test-fast: lint
 	$(PYTEST) tests/unit
@@ -32,7 +32,7 @@ test-kernel: set-up
 OLDER_KERNEL := $(patsubst %,tests/kernel/test_links.py::test_%,rules_hold_on_each_kind_of_link \
 	a_lost_table_leaks_nothing_and_is_repaired a_deleted_filter_leaks_nothing_and_is_repaired)
 test-vm: set-up
-	@$(SUDO) $(NICE) $(IN_VM) $(PYTEST) tests/vm $(OLDER_KERNEL)
+	@$(SUDO) $(NICER) $(IN_VM) $(PYTEST) tests/vm $(OLDER_KERNEL)
 
 # Too slow under emulation for `make test`. The kernels are Debian 12's.
 KERNEL_FACING := $(patsubst %,tests/kernel/test_%.py,links newer_kernels firewall network budgets breaker names signals stored)
@@ -40,8 +40,8 @@ test-old-kernels: set-up
 	for series in "" 6.12; do $(SUDO) VM_KERNEL=$$series $(IN_VM) $(PYTEST) $(KERNEL_FACING) || exit; done
 
 test-kubernetes: set-up
-	@$(SUDO) $(BIN)/python -m tests.lab.image
-	@$(SUDO) $(PYTEST) tests/kubernetes
+	@$(SUDO) $(NICE) $(BIN)/python -m tests.lab.image
+	@$(SUDO) $(NICE) $(PYTEST) tests/kubernetes
 
 bench: set-up $(if $(filter gateway,$(or $(ONLY),gateway)),.cache/litellm/bin/litellm)
 	@scripts/install-packages bench

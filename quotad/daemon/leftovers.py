@@ -26,6 +26,7 @@ from quotad.kubernetes import cni_config
 from quotad.policy.addresses import Address
 from quotad.runtimes import monitors
 from quotad.runtimes.vmm import VmmFailure
+from quotad.store import reserve
 from quotad.store.database import Store
 from quotad.store.sandbox_record import SandboxRecord
 
@@ -125,5 +126,6 @@ def uninstall(settings: Settings, store: Store) -> None:
     Nftables().delete_table(table_name(settings.instance))
     pool.release_edge_addresses(saved_edge_addresses(store))
     Pins(settings.bpffs, settings.instance).remove()
+    (settings.state_dir / reserve.FILE_NAME).unlink(missing_ok=True)
     store.set_meta("edge_addresses", b"[]")
     store.commit()

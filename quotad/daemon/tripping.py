@@ -54,7 +54,7 @@ class Tripping:
                 facts = trip.model_dump(include={"rule", "limit", "used", "cause", "action", "line"})
                 self._audit.record("tripped", session, **facts, **details)
                 processes = self._take_evidence(held, trip, list(held.sandboxes.values()))
-            elif breach:
+            elif breach and given not in breaker.EVENT_FOR:
                 self._audit.record("escalated", session, **vars(breach), action=session.posture.hold, **details)
             else:
                 if given is Input.RESUME:

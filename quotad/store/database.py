@@ -63,7 +63,7 @@ class Store:
         self._gap: dict[str, Any] | None = None
         """The event that will stand for those that were dropped."""
         self.lost_events = 0
-        self._reserve = Reserve(state_dir / "reserve") if with_reserve else None
+        self._reserve = Reserve(state_dir) if with_reserve else None
         self.has_unstored_stop = False
         self._commit_is_due = False
         self._rest_until = 0.0
@@ -104,7 +104,9 @@ class Store:
 
     def note_stop(self) -> None:
         """A session was stopped, which a restart must not forget. The next commit may use the reserve."""
-        self.has_unstored_stop, self._rest_until = True, 0.0
+        # If an earlier stop is still waiting, the reserve has been tried, and trying at once would only delay trips.
+        if not self.has_unstored_stop:
+            self.has_unstored_stop, self._rest_until = True, 0.0
 
     def execute_later(self, statement: str, *parameters: Any) -> None:
         self._statements.append((statement, parameters))

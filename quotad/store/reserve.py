@@ -4,13 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+FILE_NAME = "reserve"
 _MOST = 16 << 20
 _STEP = 64 << 10
 
 
 class Reserve:
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, state_dir: Path) -> None:
+        self._descriptor = os.open(state_dir / FILE_NAME, os.O_RDWR | os.O_CREAT, 0o600)
         disk = os.fstatvfs(self._descriptor)
         self._wanted = min(_MOST, disk.f_blocks * disk.f_frsize // 8)
         self._size = os.fstat(self._descriptor).st_size
