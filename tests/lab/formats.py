@@ -66,7 +66,7 @@ def main(folder):
         _live_a_little(daemon, box)
         daemon.kill()
         Tokens(daemon.state_dir, None).keep("sample", TOKEN)
-        shutil.copytree(daemon.state_dir, folder, ignore=shutil.ignore_patterns("*.db*"))
+        shutil.copytree(daemon.state_dir, folder, ignore=shutil.ignore_patterns("*.db*", "reserve"))
         for path in daemon.state_dir.glob("*.db"):
             with closing(sqlite3.connect(path)) as database:
                 version = "PRAGMA user_version = {};".format(*database.execute("PRAGMA user_version").fetchone())
