@@ -13,7 +13,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from compression import lzma, zstd
+from compression import lzma
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
@@ -21,7 +21,7 @@ CHECKOUT = Path(__file__).parents[2]
 COUNTERPARTS = CHECKOUT / ".cache/counterparts/bin"
 OLDEST_PYTHON = CHECKOUT / ".cache/oldest-python/bin/python"
 CACHE = CHECKOUT / ".cache" / "vm"
-# Such as 6.12, for Debian's linux-image-6.12-amd64.
+# Such as 6.12, for Debian 12's linux-image-6.12-amd64.
 SERIES = os.environ.get("VM_KERNEL", "")
 KERNEL = CACHE / f"kernel{SERIES}"
 MARKER = Path("/etc/quotad-test-vm")
@@ -82,13 +82,19 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def kernel_packages():
-    """The distribution's current kernel. Ubuntu keeps its modules in packages of their own."""
-    flavour = "generic" if "ID=ubuntu" in Path("/etc/os-release").read_text() else "amd64"
-    wanted = "-".join(filter(None, ["linux-image", SERIES, flavour]))
-    release = re.search(r"Depends: linux-image-(\d\S+)", output_of("apt-cache", "depends", wanted))[1]
-    known = output_of("apt-cache", "pkgnames", "linux-").split()
-    return [name for part in ("image", "modules", "modules-extra") if (name := f"linux-{part}-{release}") in known]
+def download_kernel(folder):
+    """Its package. The default is Debian 12's on any distribution: 6.1 is the oldest kernel that quotad supports,
+    and Debian's runsc takes every network namespace of a newer one for the root one.
+    """
+    if SERIES:
+        output_of("apt-get", "update", "-qq")
+        depends = output_of("apt-cache", "depends", f"linux-image-{SERIES}-amd64")
+        name = re.search(r"Depends: (linux-image-\d\S+)", depends)[1]
+        output_of("apt-get", "download", "-qq", "-o", "APT::Sandbox::User=root", name, cwd=folder)
+    else:
+        wanted = ("--download-only", "--variant=minbase", "--include=linux-image-amd64", "bookworm")
+        output_of("/usr/sbin/debootstrap", *wanted, folder)
+    return next(Path(folder).rglob("linux-image-[0-9]*.deb"))
 
 
 def unpacked_kernel():
@@ -97,11 +103,8 @@ def unpacked_kernel():
     if not root.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            output_of("apt-get", "update", "-qq")
-            output_of("apt-get", "download", "-qq", "-o", "APT::Sandbox::User=root", *kernel_packages(), cwd=folder)
-            staging = Path(folder, "root")
-            for package in Path(folder).glob("*.deb"):
-                output_of("dpkg-deb", "-x", package, staging)
+            staging = Path(folder, "unpacked")
+            output_of("dpkg-deb", "-x", download_kernel(folder), staging)
             if not (staging / "lib").exists():
                 (staging / "lib").symlink_to("usr/lib")
             output_of("/sbin/depmod", "-b", staging, next((staging / "lib/modules").iterdir()).name)
@@ -119,7 +122,7 @@ def build_initramfs(folder, init, module_names, programs=()):
         shutil.copy(program, tree / "bin")
     plan = output_of("/sbin/modprobe", "-d", KERNEL, "-S", modules.name, "--show-depends", "-a", *module_names)
     for number, path in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))):
-        unpack = {".xz": lzma.decompress, ".zst": zstd.decompress}.get(Path(path).suffix, bytes)
+        unpack = lzma.decompress if path.endswith(".xz") else bytes
         (tree / f"modules/{number:02}.ko").write_bytes(unpack(Path(path).read_bytes()))
     (tree / "init").write_text(init)
     (tree / "init").chmod(0o755)
