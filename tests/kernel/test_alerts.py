@@ -120,7 +120,14 @@ def test_a_storm_of_500_trips_is_summarised_and_each_owner_is_told(own_daemon, p
 def test_a_dead_slow_or_refusing_receiver_holds_up_no_other(own_daemon, box, pagerduty, closing):
     hung, gone, throttled, elsewhere = (closing(Owner()) for _ in range(4))
     hung.answer, gone.answer = lambda request: time.sleep(8), lambda request: (410,)
-    throttled.answer = lambda request: (429, None, {"Retry-After": 2}) if len(throttled.requests) == 1 else (200,)
+
+    def trips_sent_to(receiver):
+        return [each for each in receiver.requests if each.json["type"] == "trip.firing"]
+
+    # The alert about the refusals can overtake the trip's, and its text changes with each refusal.
+    throttled.answer = lambda request: (
+        (429, None, {"Retry-After": 2}) if request in trips_sent_to(throttled)[:1] else (200,)
+    )
     moved = closing(StandIn(lambda request: (307, None, {"Location": elsewhere.url})))
     receivers = settings_of(hung=hung, gone=gone, throttled=throttled, oncall=pagerduty)
     receivers["dead"] = {"kind": "slack", "url": f"http://127.0.0.1:{free_port()}/slack-secret-path"}
@@ -132,13 +139,13 @@ def test_a_dead_slow_or_refusing_receiver_holds_up_no_other(own_daemon, box, pag
 
     eventually(lambda: pagerduty.pages)
     eventually(lambda: len(throttled.taken) == 2)
-    first = throttled.requests[0]
+    first = trips_sent_to(throttled)[0]
     (second,) = [each for each in throttled.taken if each.body == first.body]
     assert "a receiver refused an alert" in str([each.json for each in throttled.taken])
     assert second.at - first.at >= 2
     assert first.headers["webhook-id"] == second.headers["webhook-id"]
     assert first.headers["webhook-signature"] != second.headers["webhook-signature"]
-    trips = [[each for each in refusing.requests if each.json["type"] == "trip.firing"] for refusing in (gone, moved)]
+    trips = [trips_sent_to(refusing) for refusing in (gone, moved)]
     assert (list(map(len, trips)), elsewhere.requests) == ([1, 1], [])
     assert "alerts waiting for dead: 2 (Connection refused)" in daemon.cli("status").stdout
     assert 'quotad_outbox_messages{kind="alert",to="dead"} 2' in daemon.client.call("GET", "/metrics")
