@@ -342,14 +342,19 @@ def test_a_full_map_refuses_a_sandbox_and_leaves_nothing_of_it(own_daemon):
     def run():
         return daemon.cli("run", "--", "echo", "ran")
 
-    assert run().stdout == "ran\n"
+    def refuse_at_each_map():
+        assert run().stdout == "ran\n"
+        for name in ("accounts", "activities", "cgroups", "links"):
+            empty, refused = fill(Pins(Path("/sys/fs/bpf"), daemon.instance).maps / name), run()
+            empty()
+            assert (refused.returncode, refused.stdout) == (125, "")
+            assert "wait for" in refused.stderr, refused.stderr
+        assert run().stdout == "ran\n"
+
+    # The daemon opens some descriptors once, on first use. What a refusal leaks would grow with each round.
+    refuse_at_each_map()
     before = leftovers(daemon)
-    for name in ("accounts", "activities", "cgroups", "links"):
-        empty, refused = fill(Pins(Path("/sys/fs/bpf"), daemon.instance).maps / name), run()
-        empty()
-        assert (refused.returncode, refused.stdout) == (125, "")
-        assert "wait for" in refused.stderr, refused.stderr
-    assert run().stdout == "ran\n"
+    refuse_at_each_map()
     assert leftovers(daemon) == before
 
 
